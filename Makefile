@@ -1,0 +1,43 @@
+# Each target installs what it needs into .tools and .venv, and nowhere else.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+export UV_CACHE_DIR ?= $(CURDIR)/.tools/cache/uv
+export UV_PYTHON_DOWNLOADS := never
+EXTRAS := --extra aws --extra otlp --extra postgres
+
+.PHONY: demo test quick lint bench pins
+
+demo: .venv/demo
+	keyhatch demo
+
+test: lint
+	pytest --numprocesses 3 --dist loadfile
+
+# Everything that needs no running keyhatch.
+quick: lint
+	pytest --numprocesses 2 --dist loadfile --ignore tests/e2e
+
+lint: .venv/test
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+bench: .venv/test
+	python -m tests.bench $(ONLY)
+
+pins: .venv/demo
+	uv pip compile pyproject.toml $(EXTRAS) --group test \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+.venv/demo: pyproject.toml constraints.txt deploy/bootstrap.py
+	$(PYTHON) deploy/bootstrap.py demo
+	uv venv --quiet --allow-existing --python .tools/bin/python3.13 .venv
+	uv pip install --python .venv --compile-bytecode --constraint constraints.txt --editable .
+	touch $@
+
+.venv/test: .venv/demo
+	$(PYTHON) deploy/bootstrap.py test
+	uv pip install --python .venv --compile-bytecode --constraint constraints.txt --editable . \
+		--requirements pyproject.toml $(EXTRAS) --group test
+	touch $@

@@ -1,0 +1,3 @@
+from keyhatch.cli.main import main
+
+main()

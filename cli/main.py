@@ -1,0 +1,52 @@
+"""The `keyhatch` command. Only the command that was asked for is imported, so that it starts quickly."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from keyhatch.cli.output import warn
+from keyhatch.config.problem import Problem
+
+# Each is a module of this package with a Typer `app`.
+COMMANDS = {
+    "demo": "Watch the whole loop run on loopback.",
+    "init": "Write commented settings and a starter policy.",
+    "up": "Run the broker and the proxy.",
+    "broker": "Run the broker alone.",
+    "proxy": "Run the proxy alone.",
+    "task": "Start, show, renew and end tasks.",
+    "run": "Run a command in a sandbox whose only exit is the proxy.",
+    "promote": "Review a sandbox's edits and bring them back.",
+    "selftest": "Check, from inside a sandbox, that it holds.",
+    "sidecar": "Own one task and relay for a sandbox that someone else runs.",
+    "policy": "Check, explain, test and review a policy.",
+    "approvals": "List, approve and deny held requests.",
+    "audit": "Read, export and verify the record.",
+    "receipt": "Print the signed account of one task.",
+    "vault": "Set up and check Vault, and list leases.",
+    "keys": "Create, list and revoke API keys.",
+    "ca": "Export and rotate the proxy's CA.",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else None
+    try:
+        if name in COMMANDS:
+            import_module(f"keyhatch.cli.{name}").app(sys.argv[2:], prog_name=f"keyhatch {name}")
+        else:
+            _overview()(prog_name="keyhatch")
+    except Problem as problem:
+        warn(str(problem))
+        sys.exit(1)
+
+
+def _overview() -> typer.Typer:
+    """The commands by name alone, for `--help` and for suggestions after a typo."""
+    app = typer.Typer(
+        help="The only way out of an AI agent's sandbox.", no_args_is_help=True, add_completion=False
+    )
+    for name, summary in COMMANDS.items():
+        app.command(name, help=summary)(lambda: None)
+    return app

@@ -1,0 +1,36 @@
+"""How commands print. Text may come from a sandbox, so it reaches the terminal only as text."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_jsonable_python
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spell out control and direction characters, so that they cannot move the cursor or reorder a line."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    print(printable(text, keep="\n"), flush=True)
+
+
+def warn(text: str) -> None:
+    print(printable(text, keep="\n"), file=sys.stderr, flush=True)
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    print(json.dumps(to_jsonable_python(value), indent=indent), flush=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)  # a pipe gets one line for each row

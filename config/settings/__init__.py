@@ -1,0 +1,29 @@
+"""`keyhatch.yaml`, which the operator owns. Every key has a default."""
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr
+
+from keyhatch.config.model import Model
+from keyhatch.config.settings.alerts import AlertsSettings
+from keyhatch.config.settings.approvals import ApprovalsSettings
+from keyhatch.config.settings.audit import AuditSettings
+from keyhatch.config.settings.broker import BrokerSettings
+from keyhatch.config.settings.proxy import ProxySettings
+from keyhatch.config.settings.values import LocalPath
+from keyhatch.config.settings.vault import VaultSettings
+
+
+class Settings(Model):
+    policy: LocalPath = Field(Path("policy.yaml"), validate_default=True)
+    state_dir: LocalPath = Field(Path(".keyhatch"), validate_default=True)
+    database: SecretStr | None = None
+    """A `postgresql://` URL. Left out, SQLite in the state folder."""
+    allow_observe: bool = False
+    """Whether a tool's `mode: observe` takes effect."""
+    proxy: ProxySettings = ProxySettings()
+    broker: BrokerSettings = BrokerSettings()
+    vault: VaultSettings | None = None
+    approvals: ApprovalsSettings = ApprovalsSettings()
+    audit: AuditSettings = AuditSettings()
+    alerts: AlertsSettings = AlertsSettings()

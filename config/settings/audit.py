@@ -1,0 +1,7 @@
+"""The `audit` section of the settings."""
+
+from keyhatch.config.model import Model
+
+
+class AuditSettings(Model):
+    pass

@@ -1,0 +1,113 @@
+"""Install the programs that `make demo` and `make test` need, inside the checkout.
+
+This runs on the machine's own Python, which may be 3.11 with nothing but pip. A program that is
+already on PATH is left alone. The rest come from conda-forge and are linked into `.tools/bin`.
+
+    python3 deploy/bootstrap.py demo|test
+"""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+INSTALLER = TOOLS / "installer"
+RATTLER = "py-rattler==0.30.0"
+
+
+@dataclass(frozen=True)
+class Package:
+    spec: str
+    programs: tuple[str, ...]
+    private: bool = False  # the tests need this version, whatever is on PATH
+
+    @property
+    def prefix(self) -> Path:
+        return TOOLS / self.spec.split()[0]
+
+    @property
+    def missing(self) -> bool:
+        if all((TOOLS / "bin" / program).exists() for program in self.programs):
+            return False
+        return self.private or not all(shutil.which(program) for program in self.programs)
+
+
+DEMO = [
+    Package("python 3.13.*", ("python3.13",), private=True),
+    Package("uv", ("uv",)),
+    Package("vault 2.0.*", ("vault",)),
+    Package("curl", ("curl",)),
+]
+TEST = [
+    *DEMO,
+    Package("consul", ("consul",)),
+    Package("postgresql 18.*", ("initdb", "postgres", "psql", "pg_dump", "pg_restore"), private=True),
+    Package("nodejs 26.*", ("node", "npm"), private=True),
+    Package("gh", ("gh",)),
+    Package("wget", ("wget",)),
+    Package("openjdk", ("java",)),
+    Package("kustomize", ("kustomize",)),
+    Package("docker-compose", ("docker-compose",)),
+    Package("prometheus", ("promtool",)),
+    *([Package("bubblewrap", ("bwrap",))] if sys.platform == "linux" else []),
+]
+
+# conda-forge has no build of these. Each maps a program to its Debian package.
+DEBIAN = {"chromium": "chromium", "nft": "nftables", "ip": "iproute2", "systemd-analyze": "systemd"}
+
+
+def main(goal: str) -> None:
+    missing = [package for package in {"demo": DEMO, "test": TEST}[goal] if package.missing]
+    if missing:
+        fetch_rattler()
+    for package in missing:
+        print(f"Installing {package.spec} from conda-forge", flush=True)
+        asyncio.run(install(package))
+    if goal == "test":
+        install_from_debian([package for program, package in DEBIAN.items() if not shutil.which(program)])
+
+
+def fetch_rattler() -> None:
+    """Make rattler importable. pip's --target works where Python was packaged without venv."""
+    if not (INSTALLER / "rattler").exists():
+        print("Installing py-rattler", flush=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(INSTALLER), RATTLER]
+        subprocess.run(pip, check=True)
+    sys.path.insert(0, str(INSTALLER))
+
+
+async def install(package: Package) -> None:
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"],
+        [package.spec],
+        gateway=rattler.Gateway(cache_dir=TOOLS / "cache"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, package.prefix, cache_dir=TOOLS / "cache", show_progress=False)
+    (TOOLS / "bin").mkdir(exist_ok=True)
+    for program in package.programs:
+        link = TOOLS / "bin" / program
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("..") / package.prefix.name / "bin" / program)
+
+
+def install_from_debian(packages: list[str]) -> None:
+    if not packages:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        print(f"Not installed: {', '.join(packages)}. Their tests are skipped, or fail if CI is set.")
+        return
+    print(f"Installing {', '.join(packages)} with apt-get", flush=True)
+    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    for command in (["update"], ["install", "--yes", "--no-install-recommends", *packages]):
+        subprocess.run(["apt-get", "-qq", *command], check=True, env=environment, stdout=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

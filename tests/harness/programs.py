@@ -1,0 +1,69 @@
+"""Real programs that tests start, and the waiting that goes with them."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+KEYHATCH = str(Path(sys.executable).with_name("keyhatch"))
+
+
+def need(program):
+    """The path of a program. A missing one skips the test on a laptop and fails it in CI."""
+    path = shutil.which(program)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return path
+
+
+def clean_environment(**extra):
+    """None of this machine's proxies, registries, certificates or keys."""
+    return {"PATH": os.environ["PATH"], "LANG": "C.UTF-8", "AWS_EC2_METADATA_DISABLED": "true", **extra}
+
+
+def free_port():
+    """A port that no other caller is given, in any process, for about a minute.
+
+    Closing the accepted side first leaves the port in TIME_WAIT. The kernel will not hand it out again, but a
+    server that sets SO_REUSEADDR, as all of ours do, can bind it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
+
+
+def eventually(check, *, timeout=60.0):
+    """The first true result of `check`. The timeout only ends a hang; it is no promise of speed."""
+    deadline = time.monotonic() + timeout
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"{check} was still {result!r} after {timeout} s"
+        time.sleep(0.05)
+    return result
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, log, **options):
+    """Run a server with its output in the file `log`, and stop it afterwards."""
+    options.setdefault("env", clean_environment())
+    with Path(log).open("ab") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
