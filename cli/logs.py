@@ -1,0 +1,55 @@
+"""Logs of the broker and the workers: JSON lines on standard error, or plain lines on a terminal.
+
+Masking happens here, on the way out, so that no caller and no library has to remember it.
+"""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from keyhatch.cli.output import printable
+
+_CHATTY_LIBRARIES = ("alembic", "httpcore", "httpx", "uvicorn")
+
+
+class MaskingFormatter(logging.Formatter):
+    def __init__(self, part: str, mask: Callable[[str], str], *, as_json: bool) -> None:
+        super().__init__()
+        self._part = part
+        self._mask = mask
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC)
+        level = record.levelname.lower()
+        message = self._mask(record.getMessage())
+        traceback = self._mask(self.formatException(record.exc_info)) if record.exc_info else ""
+        if not self._as_json:
+            line = f"{time:%H:%M:%S} {self._part} {level}: {printable(message)}"
+            return f"{line}\n{printable(traceback, keep='\n')}" if traceback else line
+        fields = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": level,
+            "part": self._part,
+            "pid": record.process,
+            "logger": record.name,
+            "message": message,
+        }
+        return json.dumps(fields | ({"traceback": traceback} if traceback else {}))
+
+
+def start_logging(part: str, mask: Callable[[str], str] | None = None) -> None:
+    """`mask` comes from a process that knows secret values. Otherwise only well-known formats are masked."""
+    if mask is None:
+        from keyhatch.addons.redaction import Redaction
+
+        mask = Redaction().mask
+    handler = logging.StreamHandler()
+    handler.setFormatter(MaskingFormatter(part, mask, as_json=not sys.stderr.isatty()))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.raiseExceptions = False  # logging would print a record that it cannot format, unmasked
+    for library in _CHATTY_LIBRARIES:
+        logging.getLogger(library).setLevel(logging.WARNING)
