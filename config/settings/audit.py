@@ -1,7 +1,18 @@
 """The `audit` section of the settings."""
 
-from keyhatch.config.model import Model
+from datetime import timedelta
+
+from pydantic import Field, PositiveInt
+
+from keyhatch.config.model import Duration, Model, Size
 
 
 class AuditSettings(Model):
-    pass
+    retention: Duration | None = None
+    """How long records are kept. Left out, for ever."""
+    checkpoint_every: Duration = timedelta(minutes=1)
+    """How often the broker signs the chain, if it has grown."""
+    spool_limit: Size = Field(10**9, ge=4 * 10**6)
+    """How much a worker may hold on disk for a broker that is not taking it. Past this it refuses."""
+    refusals_per_minute: PositiveInt = 600
+    """How many refusals of one task or source a worker records one by one. It counts the rest."""

@@ -1,0 +1,197 @@
+"""A worker's records on disk, from before a request leaves until the broker has stored them.
+
+A spool is a folder, locked by the process that uses it. Its files are the segments of one stream of lines,
+each named by the position at which it starts:
+
+    >ID {...}    written ahead: what the record will say if the process dies now
+    =ID {...}    the finished record; only these are shipped
+
+The broker remembers how far it has stored each spool, so a batch that is sent twice is stored once.
+"""
+
+import asyncio
+import errno
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from keyhatch.broker.protocol.audit import Batch
+
+SEGMENT_SIZE = 1_000_000
+BATCH_SIZE = 500_000  # and the rest of the line that this falls in
+AHEAD, FINAL = b">", b"="
+
+
+class Spool:
+    def __init__(self, folder: Path, lock: int) -> None:
+        self.folder = folder
+        self._lock = lock
+        self._starts = sorted(int(path.stem) for path in folder.glob("*.spool"))
+        self._file = -1
+        self._unsynced: list[int] = []  # earlier segments, open until they have reached the disk
+        self._in_flight: dict[bytes, bytes] = {}
+        self._carried = 0  # how much of the last segment repeats lines from the one before
+        self._shipped = self._starts[0] if self._starts else 0
+        self._synced = self._shipped
+        self._end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
+
+    @classmethod
+    def create(cls, parent: Path) -> "Spool":
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = parent / secrets.token_hex(16)
+        guard = _lock(parent, fcntl.LOCK_SH)  # or another worker could adopt it before we hold its lock
+        try:
+            folder.mkdir(mode=0o700)
+            os.fsync(guard)
+            return cls(folder, _lock(folder, fcntl.LOCK_EX))
+        finally:
+            os.close(guard)
+
+    @classmethod
+    def adopt(cls, parent: Path) -> "Spool | None":
+        """Take over a spool whose process has died, if there is one."""
+        guard = _lock(parent, fcntl.LOCK_EX)
+        try:
+            for folder in sorted(parent.glob("[0-9a-f]" * 32)):
+                with suppress(BlockingIOError, FileNotFoundError):
+                    return cls(folder, _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            return None
+        finally:
+            os.close(guard)
+
+    @property
+    def backlog(self) -> int:
+        """How many bytes the broker has yet to take."""
+        return self._end - self._shipped
+
+    def write_ahead(self, request_id: bytes, report: bytes) -> None:
+        line = b"%b%b %b\n" % (AHEAD, request_id, report)
+        self._write(line)
+        self._in_flight[request_id] = line
+
+    def write_final(self, request_id: bytes, report: bytes) -> None:
+        self._write(b"%b%b %b\n" % (FINAL, request_id, report))
+        self._in_flight.pop(request_id, None)
+
+    def interrupted(self) -> dict[bytes, bytes]:
+        """The reports, by request, that were written ahead and never finished."""
+        reports = {}
+        for start in self._starts:
+            for mark, request_id, report in _parse(self._path(start).read_bytes()):
+                if mark == AHEAD:
+                    reports[request_id] = report
+                else:
+                    reports.pop(request_id, None)
+        return reports
+
+    async def sync(self) -> None:
+        """Bring all that is written to the disk. Calls must not overlap."""
+        if self._synced == self._end:
+            return
+        end, earlier = self._end, list(self._unsynced)
+        await asyncio.to_thread(_sync, [*earlier, self._file] if self._file >= 0 else earlier)
+        self._synced = end
+        for file in earlier:
+            self._unsynced.remove(file)
+            os.close(file)
+
+    def batches(self) -> Iterator[Batch]:
+        """What the broker lacks, each batch starting where `stored` last said.
+
+        Only what is synced by now: after a power cut, the broker must not hold what the spool has lost.
+        """
+        synced = self._synced
+        while self._shipped < synced:
+            data, end = self._read(self._shipped, synced)
+            reports = b"\n".join(report for mark, _, report in _parse(data) if mark == FINAL)
+            text = reports.decode("ascii", "replace")
+            yield Batch(spool=self.folder.name, start=self._shipped, end=end, reports=text)
+
+    def stored(self, position: int) -> None:
+        """Forget what the broker has. Oldest first, so that no line written ahead outlasts its final one."""
+        self._shipped = min(position, self._end)
+        while len(self._starts) > 1 and self._starts[1] <= self._shipped and self._starts[1] < self._synced:
+            self._path(self._starts[0]).unlink(missing_ok=True)
+            del self._starts[0]
+
+    def close(self) -> None:
+        """Remove the spool if the broker has it all, and otherwise leave it to be adopted."""
+        try:
+            if not self.backlog and not self._in_flight:
+                for start in self._starts:
+                    self._path(start).unlink(missing_ok=True)
+                self.folder.rmdir()
+        finally:
+            for file in (*self._unsynced, self._file, self._lock):
+                if file >= 0:
+                    os.close(file)
+
+    def _read(self, position: int, limit: int) -> tuple[bytes, int]:
+        """Whole lines of one segment, and the position after them."""
+        start = max(start for start in self._starts if start <= position)
+        stop = min([limit, *(later for later in self._starts if later > start)])
+        with self._path(start).open("rb") as segment:
+            segment.seek(position - start)
+            data = segment.read(min(BATCH_SIZE, stop - position))
+            if position + len(data) < stop:
+                data += segment.readline()
+        return data, position + len(data) if data else stop  # a power cut can leave a segment short
+
+    def _write(self, line: bytes) -> None:
+        if self._file < 0 or self._end - self._starts[-1] - self._carried >= SEGMENT_SIZE:
+            self._begin_segment()
+        _write_whole(self._file, line, self._end - self._starts[-1])
+        self._end += len(line)
+
+    def _begin_segment(self) -> None:
+        """It repeats the requests in flight, so that a long one keeps no old segment on the disk."""
+        carried = b"".join(self._in_flight.values())
+        path = self._path(self._end)
+        file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            _write_whole(file, carried, 0)
+        except OSError:
+            os.close(file)
+            path.unlink()
+            raise
+        if self._file >= 0:
+            self._unsynced.append(self._file)
+        self._unsynced.append(os.dup(self._lock))  # the folder, for the new name
+        if self._end not in self._starts:
+            self._starts.append(self._end)
+        self._file, self._carried = file, len(carried)
+        self._end += len(carried)
+
+    def _path(self, start: int) -> Path:
+        return self.folder / f"{start:020}.spool"
+
+
+def _lock(folder: Path, how: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _write_whole(file: int, data: bytes, offset: int) -> None:
+    if os.pwrite(file, data, offset) < len(data):
+        os.ftruncate(file, offset)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _sync(files: list[int]) -> None:
+    for file in files:
+        os.fsync(file)
+
+
+def _parse(data: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """The mark, request and report of each line. A last line with no end is a write that a crash tore."""
+    for line in data.split(b"\n")[:-1]:
+        request_id, _, report = line[1:].partition(b" ")
+        yield line[:1], request_id, report

@@ -1,0 +1,159 @@
+"""The record: what workers report, and what the broker's chain makes of it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Discriminator, Field, Tag
+
+type Decision = Literal["allow", "deny", "observe"]
+type Outcome = Literal["completed", "refused", "cut", "failed", "interrupted"]
+type Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+REPORTED_KINDS = ("request", "summary")
+
+
+class Finding(BaseModel, frozen=True):
+    """A secret that was seen, and where. Never its value."""
+
+    kind: str
+    place: str
+
+
+class Captured(BaseModel, frozen=True):
+    """One side of an exchange, redacted, for a rule that asks for it."""
+
+    headers: Sequence[tuple[str, str]]
+    body: str
+    truncated: bool
+
+
+class Report(BaseModel):
+    """A worker's account of one request, or of `count` like ones that never left (a `summary`)."""
+
+    time: AwareDatetime
+    kind: Literal["request", "summary"] = "request"
+    task: str | None = None
+    request_id: str
+    tool: str | None = None
+    subject: str | None = None
+    source: str | None = None
+    method: str | None = None
+    host: str | None = None
+    port: int | None = None
+    path: str | None = None
+    address: str | None = None
+    decision: Decision = "deny"
+    outcome: Outcome = "refused"
+    code: str | None = None
+    rule: str | None = None
+    message: str | None = None
+    action: str | None = None
+    operation: str | None = None
+    policy: str | None = None
+    status: int | None = None
+    bytes_up: Count = 0
+    bytes_down: Count = 0
+    duration_ms: Count = 0
+    credential: str | None = None
+    approval: str | None = None
+    findings: Sequence[Finding] = ()
+    count: int = Field(1, ge=1, lt=2**31)
+    request: Captured | None = Field(None, exclude_if=lambda captured: captured is None)
+    response: Captured | None = Field(None, exclude_if=lambda captured: captured is None)
+
+
+class Chained(BaseModel):
+    """A record's place in the chain."""
+
+    seq: int
+    prev: str
+    hash: str
+
+
+class RequestRecord(Report, Chained):
+    pass
+
+
+class EventRecord(Chained):
+    """Something that the broker did or was told. The further fields depend on its kind."""
+
+    model_config = ConfigDict(extra="allow")
+
+    time: AwareDatetime
+    kind: str
+    task: str | None
+    actor: str
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+def _shape(record: Any) -> str:
+    kind = record.get("kind") if isinstance(record, dict) else record.kind
+    return "request" if kind in REPORTED_KINDS else "event"
+
+
+type Record = Annotated[
+    Annotated[RequestRecord, Tag("request")] | Annotated[EventRecord, Tag("event")], Discriminator(_shape)
+]
+
+type Term = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00]*$")]
+
+
+class AuditQuery(BaseModel, frozen=True, extra="forbid"):
+    """Every filter that is given must match."""
+
+    task: Term | None = None
+    kind: Term | None = Field(None, description="Checkpoints are listed only if asked for here.")
+    decision: Decision | None = None
+    tool: Term | None = None
+    host: Term | None = None
+    code: Term | None = None
+    text: Term | None = Field(None, description="Occurs anywhere in the record, in either ASCII case.")
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    order: Literal["oldest", "newest"] = Field("oldest", description="Which records come first.")
+    after: Count | None = Field(None, description="The `next` of the page before, or any record's `seq`.")
+    limit: int = Field(100, ge=1, le=1000)
+
+
+class AuditPage(BaseModel, frozen=True):
+    records: list[Record]
+    next: int | None = Field(
+        description="The `after` for the next page, or null at the end. A page before the end may be short."
+    )
+
+
+class Batch(BaseModel, frozen=True):
+    """The reports that lie between two positions of a spool, as JSON Lines."""
+
+    spool: str = Field(pattern=r"^[0-9a-f]{32}$")
+    start: Count
+    end: Count
+    reports: str
+
+
+class Stored(BaseModel, frozen=True):
+    position: int = Field(description="The broker has all of the spool that lies before this.")
+
+
+class RefusalsQuery(BaseModel, frozen=True):
+    token: str = Field(repr=False)
+
+
+class RecentRefusals(BaseModel, frozen=True):
+    records: list[RequestRecord]
+
+
+class Promotion(BaseModel, frozen=True, extra="forbid"):
+    """Edits that a person brought back from a sandbox's workspace."""
+
+    workspace: str = Field(max_length=4096)
+    digest: str = Field(max_length=128)
+    added: Count
+    changed: Count
+    deleted: Count
+    paths: list[Annotated[str, Field(max_length=4096)]] = Field(max_length=200)
+    check: str | None = Field(None, max_length=4096)
+    findings: Count = 0
