@@ -1,0 +1,64 @@
+"""The commands at the start of a git push (gitprotocol-pack, "Reference Update Request")."""
+
+import re
+from dataclasses import dataclass
+
+LONGEST_COMMANDS = 256_000
+"""Bytes of a push that are read for its commands. The pack after them is never held."""
+
+_LENGTH = re.compile(rb"[0-9a-fA-F]{4}")
+_OBJECT = rb"([0-9a-f]{40}|[0-9a-f]{64})"
+_COMMAND = re.compile(_OBJECT + b" " + _OBJECT + rb" (refs/[^\x00-\x20\x7f~^:?*\[\\]+)")
+_SHALLOW = re.compile(b"shallow " + _OBJECT)
+_BAD_REF = re.compile(r"\.\.|//|/\.|@\{|\.lock(?:/|$)|[./]$")  # git-check-ref-format
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    old: str
+    new: str
+    ref: str
+
+    @property
+    def deletes(self) -> bool:
+        return not self.new.strip("0")
+
+
+@dataclass(frozen=True, slots=True)
+class Push:
+    commands: tuple[Command, ...]  # none in the probe that git sends before a large push
+    capabilities: frozenset[str]
+    raw: bytes  # the body up to and including the flush packet that ends the commands
+
+
+def parse_push(data: bytes) -> Push:
+    """Read the start of a `git-receive-pack` body. Raises ValueError unless all its commands are there."""
+    lines, end = _packets(data)
+    lines = [line for line in lines if not _SHALLOW.fullmatch(line)]
+    capabilities = b""
+    if lines:
+        lines[0], _, capabilities = lines[0].partition(b"\0")
+    return Push(tuple(map(_command, lines)), frozenset(capabilities.decode("latin-1").split()), data[:end])
+
+
+def _packets(data: bytes) -> tuple[list[bytes], int]:
+    """The lines before the first flush packet, and where that ends."""
+    lines, start = [], 0
+    while start < LONGEST_COMMANDS and _LENGTH.fullmatch(data, start, start + 4):
+        size = int(data[start : start + 4], 16)
+        if size == 0:
+            return lines, start + 4
+        if size <= 4:
+            break
+        lines.append(data[start + 4 : start + size].removesuffix(b"\n"))
+        start += size
+    raise ValueError(f"it is not a git push whose commands end within {LONGEST_COMMANDS} bytes")
+
+
+def _command(line: bytes) -> Command:
+    if line == b"push-cert":
+        raise ValueError("a signed push is not supported")
+    match = _COMMAND.fullmatch(line)
+    if not match or _BAD_REF.search(ref := match[3].decode(errors="backslashreplace")):
+        raise ValueError("a command of the push is malformed")
+    return Command(match[1].decode(), match[2].decode(), ref)

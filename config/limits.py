@@ -1,0 +1,98 @@
+"""Ceilings on the use of a tool or a rule: as they are written, and as they are enforced."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from keyhatch.config.model import Model, OneOrMore, Size, format_size
+from keyhatch.config.text import Parsed
+
+type LimitKind = Literal["requests", "concurrent", "upload", "download"]
+
+_PERIODS = {"s": 1.0, "min": 60.0, "h": 3600.0, "task": None}
+_UNITS = {period: unit for unit, period in _PERIODS.items()}
+_SPELLINGS = {"sec": "s", "second": "s", "m": "min", "minute": "min", "hr": "h", "hour": "h"}
+_RATE = re.compile(r"(\d{1,12}) ?/ ?([a-z]+)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    key: str  # stays the same when the policy is reloaded or the amount changes
+    kind: LimitKind
+    amount: int
+    period: float | None  # seconds in which a bucket of `amount` refills; None if it never does
+    shared: bool  # among all tasks
+    rule: str  # the tool or rule that set it, for the refusal
+
+    def __str__(self) -> str:
+        if self.kind == "requests":
+            return f"requests {Rate(self.amount, self.period)}" + (" for all tasks" if self.shared else "")
+        return f"{self.kind} {self.amount if self.kind == 'concurrent' else format_size(self.amount)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Rate(Parsed):
+    amount: int
+    period: float | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rate":
+        match = _RATE.fullmatch(text.strip().lower())
+        if not match or (unit := _SPELLINGS.get(match[2], match[2])) not in _PERIODS:
+            raise ValueError("a rate is written like 10/s, 60/min, 1000/h or 500/task")
+        return cls(int(match[1]), _PERIODS[unit])
+
+    def __str__(self) -> str:
+        return f"{self.amount}/{_UNITS[self.period]}"
+
+
+def _one_for_each_period(rates: tuple[Rate, ...]) -> tuple[Rate, ...]:
+    if len({rate.period for rate in rates}) < len(rates):
+        raise ValueError("give one rate for each period")
+    return rates
+
+
+def _refilling(rates: tuple[Rate, ...]) -> tuple[Rate, ...]:
+    if any(rate.period is None for rate in rates):
+        raise ValueError("a shared limit is a rate over time; N/task belongs under `limits`")
+    return rates
+
+
+Rates = Annotated[OneOrMore[Rate], AfterValidator(_one_for_each_period)]
+
+
+class TaskLimits(Model):
+    requests: Rates = ()
+    """N/s, N/min, N/h or N/task, or a list of them."""
+    concurrent: Annotated[int, Field(ge=0, le=10**9, strict=True)] | None = None
+    """Requests open at once."""
+    upload: Size | None = None
+    """Bytes sent in the whole task, counting URLs and headers."""
+    download: Size | None = None
+    """Bytes received in the whole task, counting headers."""
+
+
+class SharedLimits(Model):
+    requests: Annotated[Rates, AfterValidator(_refilling)] = ()
+    """N/s, N/min or N/h, or a list of them."""
+
+
+class Limited(Model):
+    """A tool or a rule."""
+
+    limits: TaskLimits = TaskLimits()
+    """For each task. What is left out is unlimited."""
+    shared_limits: SharedLimits = SharedLimits()
+    """For all tasks together."""
+
+    def ceilings(self, key: str, rule: str) -> Iterator[Limit]:
+        for shared, rates in ((False, self.limits.requests), (True, self.shared_limits.requests)):
+            for rate in rates:
+                name = f"{key}:{'shared-' if shared else ''}requests/{_UNITS[rate.period]}"
+                yield Limit(name, "requests", rate.amount, rate.period, shared, rule)
+        for kind in ("concurrent", "upload", "download"):
+            if (amount := getattr(self.limits, kind)) is not None:
+                yield Limit(f"{key}:{kind}", kind, amount, None, False, rule)

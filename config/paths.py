@@ -1,0 +1,78 @@
+"""The ways in which a server may read a path.
+
+A path is forwarded as it was sent, so the policy has to hold however the origin reads it. A rule grants a
+request only on the exact readings, and restricts it on the lax ones too.
+"""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+type Segments = tuple[str, ...]
+
+_UNUSUAL = re.compile(r"[%;\\]|//|/\.\.?(?:/|$)")
+_PARAMETERS = re.compile(r";[^/]*")
+_MOST_DECODINGS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    split: Segments  # split at slashes and then decoded, so that %2F stays inside its segment
+    decoded: Segments  # decoded and then split
+    lax: tuple[Segments, ...]  # case folded, with no empty segment and no ;parameters
+
+
+def read_path(path: str) -> Readings:
+    """Raises ValueError for a path that could lead anywhere but where it seems to."""
+    if path.isascii() and not _UNUSUAL.search(path):
+        segments = tuple(path[1:].split("/"))
+        folded = path.lower().strip("/")
+        return Readings(segments, segments, (tuple(folded.split("/")) if folded else (),))
+    lax = tuple(dict.fromkeys(_fold(reading) for reading in _lax_readings(path)))
+    return Readings(_without_dots(_split(path)), _without_dots(_decode(path)[1:].split("/")), lax)
+
+
+def _decode(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
+
+
+def _split(path: str) -> list[str]:
+    return [_decode(segment) for segment in path[1:].split("/")]
+
+
+def _without_dots(segments: list[str]) -> Segments:
+    """RFC 3986 section 5.2.4, for the single dots that apt sends."""
+    *folders, last = segments
+    return (*(folder for folder in folders if folder != "."), "" if last == "." else last)
+
+
+def _lax_readings(path: str) -> list[list[str]]:
+    """Servers differ in how often they decode, whether a backslash separates, and when parameters go."""
+    readings = []
+    for form in dict.fromkeys((path, _PARAMETERS.sub("", path))):
+        for text in _decodings(form):
+            readings += [_split(text), _split(text.replace("\\", "/"))]
+    return readings
+
+
+def _decodings(path: str) -> list[str]:
+    forms = [path]
+    while (decoded := _decode(forms[-1])) != forms[-1]:
+        if len(forms) > _MOST_DECODINGS:
+            raise ValueError("the path is percent-encoded too many times over")
+        forms.append(decoded)
+    if "\0" in forms[-1]:
+        raise ValueError("the path holds an encoded NUL")
+    return forms
+
+
+def _fold(segments: list[str]) -> Segments:
+    names = [segment.partition(";")[0].strip() for segment in segments]
+    if ".." in names:
+        raise ValueError("the path holds a `..` segment")
+    return tuple(fold(name) for name in names if name not in ("", "."))
+
+
+def fold(text: str) -> str:
+    """Going by way of upper case also joins the dotless i with i, as Java's comparison does."""
+    return text.upper().casefold()

@@ -1,0 +1,47 @@
+"""Values that a person writes as one piece of text, and the help that they get with a slip."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic_core import core_schema
+
+
+class Parsed:
+    """Makes a class a pydantic field that is read with `parse` and written with `str`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _validate(cls, value: object) -> Self:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise ValueError("this must be text; put it in quotes")
+        return cls.parse(str(value))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            cls._validate,
+            json_schema_input_schema=core_schema.str_schema(),
+            serialization=core_schema.to_string_ser_schema(when_used="always"),
+        )
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """A sentence to follow an error: the nearest choice, or else the choices."""
+    known = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(str(word)[:100].lower(), known, n=1):
+        return f"Did you mean `{known[close[0]]}`?"
+    return f"Choose from: {some(sorted(known.values()), 20)}." if known else "None is defined."
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """A list for a message, cut short if it is long."""
+    names = list(dict.fromkeys(map(str, items)))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
