@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from keyhatch.config.model import Model, OneOrMore
-from keyhatch.config.names import HostPattern
+from keyhatch.config.names import ANY_HOST, HostPattern
 
 PLACEHOLDER = "keyhatch-placeholder"
 """What the sandbox finds under each `env` name."""
@@ -122,6 +122,8 @@ class VaultSource(Model):
             raise ValueError("data goes only with write")
         if not self.revocable and not (self.read or self.write):
             raise ValueError("revocable goes only with read or write")
+        if self.path and self.path.startswith("auth/token/"):
+            raise ValueError("a token made this way could not be revoked: write token: [POLICY] instead")
         if self.token == ():
             raise ValueError("token needs at least one Vault policy")
         if self.path and blanks(self.path.partition("/")[0]):
@@ -238,7 +240,7 @@ class Credential(Model):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         _one_of(self, "vault", "from_env", "from_file")
-        if any(str(host).partition(":")[0] == "*" for host in self.hosts):
+        if any(host.name == ANY_HOST for host in self.hosts):
             raise ValueError('a credential cannot go to "*": name its hosts')
         if (only := self._only_field()) and self.inject.fields != {only}:
             raise ValueError(f"this source gives one field, so inject can use only {{{only}}}")

@@ -1,7 +1,97 @@
 """The `vault` section of the settings."""
 
-from keyhatch.config.model import Model
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
+
+from keyhatch.config.credential import FixedVaultPath
+from keyhatch.config.model import Duration, Model, OneOrMore
+from keyhatch.config.settings.values import Endpoint, LocalPath
 
 
-class VaultSettings(Model):
-    pass
+def _bare_url(address: str) -> str:
+    parts = urlsplit(address.strip().rstrip("/"))
+    if parts.scheme not in {"http", "https"} or not parts.hostname or parts.port == 0:
+        raise ValueError("write Vault's address as a URL, such as https://vault.corp.test:8200")
+    if parts.path or parts.query or parts.fragment or "@" in parts.netloc:
+        raise ValueError("Vault's address is a scheme, a host and a port, with no path or user")
+    return parts.geturl()
+
+
+Address = Annotated[str, AfterValidator(_bare_url)]
+
+
+class _Auth(Model):
+    namespace: FixedVaultPath | Literal[""] | None = None
+    """Where the broker logs in, if not where its secrets are. The root namespace is `""`."""
+
+
+class TokenAuth(_Auth):
+    method: Literal["token"]
+    token_file: LocalPath
+    """Read again whenever it changes, so that Vault Agent can keep it fresh."""
+
+
+class AppRoleAuth(_Auth):
+    method: Literal["approle"]
+    role_id: str
+    secret_id_file: LocalPath
+    wrapped: bool = False
+    """Whether the file holds a response-wrapping token instead of the secret ID itself."""
+    mount: FixedVaultPath = "approle"
+
+
+class KubernetesAuth(_Auth):
+    method: Literal["kubernetes"]
+    role: str
+    token_file: LocalPath = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+    mount: FixedVaultPath = "kubernetes"
+
+
+class LeaseSettings(Model):
+    """How credentials are kept. With no `vault` section, the defaults hold."""
+
+    token_ttl: Annotated[Duration, Field(ge=timedelta(seconds=2))] = timedelta(seconds=60)
+    """How long a task's Vault token, and so its leases, outlive the last broker."""
+    refresh: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=60)
+    """How soon a rotated static secret is in use."""
+    timeout: Duration = timedelta(seconds=10)
+    """For each call to Vault or to a token provider."""
+    max_leases: PositiveInt = 10_000
+    """Live or awaiting revocation, over all brokers."""
+    max_mints_per_minute: PositiveInt = 600
+    """For each credential, over all brokers."""
+
+
+class VaultSettings(LeaseSettings):
+    address: Address
+    nodes: OneOrMore[Address] = ()
+    """Other nodes of the cluster: tried when `address` is down, and the only redirects that are followed."""
+    auth: Annotated[TokenAuth | AppRoleAuth | KubernetesAuth, Field(discriminator="method")]
+    namespace: FixedVaultPath | None = None
+    """Where secrets are, unless a credential names its own."""
+    ca_file: LocalPath | None = None
+    """The only CA trusted for Vault. Left out, certifi's roots."""
+    client_cert: LocalPath | None = None
+    client_key: LocalPath | None = None
+    """Left out, the key is in `client_cert`."""
+    allow_http: bool = False
+    """Whether `address` may be plain HTTP off loopback."""
+    prefix: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$")] = "keyhatch"
+    """Begins the name of each Vault policy and token role, so that installations can share a Vault."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        for url in map(urlsplit, (self.address, *self.nodes)):
+            if url.scheme == "http" and not (self.allow_http or Endpoint(url.hostname or "", 0).is_loopback):
+                raise ValueError("plain HTTP would expose every secret: use https, or set allow_http")
+        if self.client_key and not self.client_cert:
+            raise ValueError("client_key needs client_cert")
+        return self
+
+    @property
+    def login_namespace(self) -> str:
+        return (self.namespace or "") if self.auth.namespace is None else self.auth.namespace
