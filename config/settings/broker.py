@@ -1,8 +1,57 @@
-"""The `broker` section of the settings."""
+"""The `broker` section of the settings: how a broker listens, and how workers and commands reach one."""
 
-from keyhatch.config.model import Model
-from keyhatch.config.settings.values import Endpoint, HostPort
+from datetime import timedelta
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator
+
+from keyhatch.config.model import Duration, Model, OneOrMore
+from keyhatch.config.settings.values import Endpoint, HostPort, LocalPath
+
+
+def reachable(listen: Endpoint) -> Endpoint:
+    """Where a program on the same machine finds a listener."""
+    return Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host), listen.port)
+
+
+def broker_url(text: str) -> str:
+    url = text.strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            if parts.username is None and not (parts.query or parts.fragment):
+                return url
+    except ValueError:
+        pass
+    raise ValueError("write a URL such as https://broker.corp.test:8081, with no user or query")
+
+
+def _within_reason(grace: timedelta) -> timedelta:
+    if not timedelta(seconds=1) <= grace <= timedelta(seconds=30):
+        raise ValueError("grace must be from 1s to 30s")
+    return grace
+
+
+class BrokerTls(Model):
+    cert_file: LocalPath
+    """PEM: the broker's certificate, then its intermediates."""
+    key_file: LocalPath | None = None
+    """Left out, the key is in `cert_file`."""
 
 
 class BrokerSettings(Model):
     listen: HostPort = Endpoint("127.0.0.1", 8081)
+    tls: BrokerTls | None = None
+    url: OneOrMore[Annotated[str, AfterValidator(broker_url)]] = ()
+    """Where workers and commands find a broker, if not at `listen`. Several are tried in turn."""
+    ca_file: LocalPath | None = None
+    """PEM roots that a broker's certificate is checked against, in place of the public ones."""
+    allow_plain_http: bool = False
+    """Whether keys and credentials may travel unencrypted beyond loopback."""
+    grace: Annotated[Duration, AfterValidator(_within_reason)] = timedelta(seconds=10)
+    """How long a worker goes on serving without word from a broker."""
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return self.url or (f"{'https' if self.tls else 'http'}://{reachable(self.listen)}",)

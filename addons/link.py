@@ -1,0 +1,240 @@
+"""The worker's line to the broker: one long poll after another for news, and calls on the side.
+
+An answer lets the worker serve for `grace` from the moment that the poll was *sent*. So an answer that was
+held up on its way cannot keep a worker serving after the broker has stopped waiting for it.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import httpx
+from pydantic import BaseModel
+
+from keyhatch.broker.client.asynchronous import send
+from keyhatch.broker.client.calls import Call
+from keyhatch.broker.client.transport import BrokerError, Brokers, http_options
+from keyhatch.broker.protocol.base import Event
+from keyhatch.broker.protocol.workers import Cursor, Farewell, News, Nothing, Poll
+from keyhatch.config.policy import Policy
+from keyhatch.config.refusal import Code, Refused, builtin
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings import Settings
+
+log = logging.getLogger(__name__)
+
+type Reaction = Awaitable[object] | None
+
+_CALL_TIMEOUT = 15.0
+_REACTION_TIMEOUT = 20.0
+_MOST_CALLS = 512
+_BRIEFLY = 0.1
+
+
+def broker_unavailable() -> Refused:
+    message = "The proxy cannot reach its broker, so nothing is let through. Try again in a few seconds."
+    return builtin(Code.BROKER_UNAVAILABLE, "broker", message, retry_after=2)
+
+
+class Link:
+    policy: Policy  # once `ready`
+
+    def __init__(self, settings: Settings, api_key: Secret, ca_pem: Callable[[], str]) -> None:
+        self.worker = f"worker_{secrets.token_hex(8)}"
+        self.settings = settings
+        self.grace = settings.broker.grace.total_seconds()
+        self._ca_pem = ca_pem
+        self._brokers = Brokers(settings.broker.urls, allow_plain_http=settings.broker.allow_plain_http)
+        options = http_options(self._brokers, api_key.reveal(), settings.broker.ca_file)
+        self._polls = httpx.AsyncClient(**options)  # of its own, so that no flood of calls delays a heartbeat
+        self._calls = httpx.AsyncClient(
+            **options, limits=httpx.Limits(max_connections=_MOST_CALLS, max_keepalive_connections=8)
+        )
+        self._on_event: dict[str, list[Callable[[dict[str, Any]], Reaction]]] = defaultdict(list)
+        self._on_policy: list[Callable[[Policy], None]] = []
+        self._on_lost: list[Callable[[], None]] = []
+        self._on_gap: list[Callable[[], Reaction]] = []
+        self._cursor: Cursor | None = None
+        self._acknowledged = 0
+        self._reacting: deque[tuple[int, asyncio.Task[None]]] = deque()
+        self._serving_until = 0.0
+        self._lapse: asyncio.TimerHandle | None = None
+        self._heard = asyncio.Condition()
+        self._listening = True
+
+    @property
+    def serving(self) -> bool:
+        return time.monotonic() < self._serving_until
+
+    def on[E: Event](self, kind: type[E], callback: Callable[[E], Reaction]) -> None:
+        """If it gives something to await, the event is acknowledged only once that is done."""
+        self._on_event[kind.__name__].append(lambda data: callback(kind.model_validate(data)))
+
+    def on_policy(self, callback: Callable[[Policy], None]) -> None:
+        self._on_policy.append(callback)
+
+    def on_lost(self, callback: Callable[[], None]) -> None:
+        """The worker can no longer tell what is allowed, and must cut all that is open."""
+        self._on_lost.append(callback)
+
+    def on_gap(self, callback: Callable[[], Reaction]) -> None:
+        """Events were missed for good: after an hour without a broker, or a restore of its database."""
+        self._on_gap.append(callback)
+
+    def set_listening(self, listening: bool) -> None:
+        """Whether the worker takes new connections, for the broker's /readyz."""
+        self._listening = listening
+
+    async def ready(self, event: int = 0) -> None:
+        """Wait until the worker may serve, and has seen this event."""
+        async with self._heard:
+            await self._heard.wait_for(lambda: self.serving and self._cursor and self._cursor.seq >= event)
+
+    async def caught_up(self, event: int = 0) -> None:
+        """`ready`, for a request: it is refused at once if the broker was lost, or else after `grace`."""
+        if self._cursor and not self.serving:
+            raise broker_unavailable()
+        try:
+            await asyncio.wait_for(self.ready(event), self.grace)
+        except TimeoutError:
+            raise broker_unavailable() from None
+
+    async def call[T: BaseModel](
+        self,
+        path: str,
+        body: BaseModel,
+        answer: type[T],
+        *,
+        timeout: float = _CALL_TIMEOUT,
+        repeatable: bool = False,
+    ) -> T:
+        """Raises `Refused`. Only a `repeatable` call goes to another broker once it may have reached one."""
+        try:
+            call = Call("POST", path, answer, body, repeatable=repeatable, timeout=timeout)
+            return await send(self._calls, self._brokers, call)
+        except BrokerError as error:
+            if error.refusal:
+                raise Refused(error.refusal) from None
+            log.log(logging.WARNING if error.status else logging.DEBUG, "%s failed: %s", path, error)
+            raise broker_unavailable() from None
+
+    async def run(self) -> None:
+        """Until it is cancelled. Then it tells the broker, so that no task's end waits for this worker."""
+        try:
+            await self._keep_polling()
+        finally:
+            self._lose()
+            with suppress(Refused):
+                await self.call("/v1/worker/leave", Farewell(worker=self.worker), Nothing, timeout=2)
+            await self._polls.aclose()
+            await self._calls.aclose()
+
+    async def _keep_polling(self) -> None:
+        complaint, pause = "", _BRIEFLY
+        while True:
+            try:
+                await self._poll()
+            except BrokerError as error:
+                if str(error) != complaint and (self._cursor or error.status or pause >= 1):
+                    log.warning("no word from the broker: %s", complaint := str(error))
+                await asyncio.sleep(pause / 2)
+                pause = min(pause * 1.1, 1)
+            else:
+                if complaint:
+                    log.info("the broker answers again")
+                complaint, pause = "", _BRIEFLY
+
+    async def _poll(self) -> None:
+        await self._acknowledge()
+        poll = Poll(
+            worker=self.worker,
+            after=self._cursor,
+            acknowledged=self._acknowledged,
+            policy=self.policy.hash if self._cursor else None,
+            grace=self.grace,
+            wait=0 if self._reacting or not self.serving else self.grace / 10,
+            listening=self._listening,
+            ca_pem=self._ca_pem(),
+        )
+        # A broker that hangs must leave time to try another before the grace runs out.
+        timeout = self.grace * (0.35 if len(self._brokers.urls) > 1 else 1)
+        sent = time.monotonic()
+        news = await send(
+            self._polls, self._brokers, Call("POST", "/v1/worker/events", News, poll, timeout=timeout)
+        )
+        await self._apply(news)
+        if not news.more:
+            await self._serve_until(sent + self.grace)
+
+    async def _acknowledge(self) -> None:
+        """Slow reactions delay their acknowledgement, but not the heartbeat."""
+        if self._reacting:
+            await asyncio.wait([task for _, task in self._reacting], timeout=_BRIEFLY)
+        while self._reacting and self._reacting[0][1].done():
+            self._acknowledged = self._reacting.popleft()[0]
+
+    async def _apply(self, news: News) -> None:
+        work: list[Callable[[], Reaction]] = []
+        if news.policy:
+            self.policy = await asyncio.to_thread(Policy.from_json, news.policy)
+            work += [partial(callback, self.policy) for callback in self._on_policy]
+        if news.gap and self._cursor:
+            self._lose()
+            self._acknowledged = 0
+            self._reacting = deque((0, task) for _, task in self._reacting)
+            work += self._on_gap
+        for event in news.events:
+            work += [partial(callback, event.data) for callback in self._on_event.get(event.kind, ())]
+        self._cursor = news.cursor
+        reactions = [reaction for step in work if (reaction := self._guarded(step)) is not None]
+        if news.events or news.gap:
+            self._reacting.append((news.cursor.seq, asyncio.create_task(self.settle(reactions))))
+
+    def _guarded(self, step: Callable[[], Reaction]) -> Reaction:
+        try:
+            return step()
+        except Exception as error:
+            self._failed(error)
+            return None
+
+    async def settle(self, reactions: Iterable[Awaitable[object]]) -> None:
+        """Await them all. If one fails or hangs, a stream may have been left open, so all are cut."""
+        bounded = (asyncio.wait_for(reaction, _REACTION_TIMEOUT) for reaction in reactions)
+        for outcome in await asyncio.gather(*bounded, return_exceptions=True):
+            if isinstance(outcome, Exception) and not isinstance(outcome, Refused):
+                self._failed(outcome)
+
+    def _failed(self, error: Exception) -> None:
+        log.error("acting on the broker's news failed; cutting every stream", exc_info=error)
+        self._cut()
+
+    async def _serve_until(self, moment: float) -> None:
+        if self._lapse:
+            self._lapse.cancel()
+        self._serving_until = moment
+        self._lapse = asyncio.get_running_loop().call_later(moment - time.monotonic(), self._lapsed)
+        async with self._heard:
+            self._heard.notify_all()
+
+    def _lapsed(self) -> None:
+        log.error("no word from the broker for %g s; refusing requests and cutting open ones", self.grace)
+        self._lose()
+
+    def _lose(self) -> None:
+        if self._lapse:
+            self._lapse.cancel()
+        self._serving_until = 0
+        self._cut()
+
+    def _cut(self) -> None:
+        for callback in self._on_lost:
+            try:
+                callback()
+            except Exception:
+                log.exception("cutting streams failed")

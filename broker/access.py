@@ -1,0 +1,59 @@
+"""What a route asks for: the broker, and a caller with the right role."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Security
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from keyhatch.broker.core import Broker
+from keyhatch.broker.errors import ApiError
+from keyhatch.broker.keys import store
+from keyhatch.broker.protocol.keys import Key, Role
+
+_BEARER = HTTPBearer(
+    scheme_name="ApiKey", auto_error=False, description="Each call lists the roles it admits."
+)
+
+
+async def _broker(request: Request) -> Broker:
+    broker: Broker = request.app.state.broker
+    return broker
+
+
+CurrentBroker = Annotated[Broker, Depends(_broker)]
+
+
+def admitted(*roles: Role) -> tuple[Role, ...]:
+    """An admin may do whatever a person or an orchestrator may, but not what a proxy does."""
+    return roles if Role.PROXY in roles else tuple(dict.fromkeys((Role.ADMIN, *roles)))
+
+
+def check_role(key: Key, *roles: Role) -> None:
+    if key.role not in admitted(*roles):
+        needed = " or ".join(admitted(*roles))
+        raise ApiError(
+            403, "forbidden", f"this needs the role {needed}, but the key {key.name} is {key.role}"
+        )
+
+
+def requires(*roles: Role, teams: bool = True) -> Any:
+    """A dependency that gives the caller's `Key`, and names the roles in the OpenAPI document.
+
+    A route must hide other teams' tasks itself (`tasks.scope`). One that is not about tasks, and so cannot,
+    says `teams=False`, which turns away every confined key.
+    """
+
+    async def caller(
+        broker: CurrentBroker, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+    ) -> Key:
+        if bearer is None:
+            raise ApiError(401, "unauthenticated", "send an API key as `Authorization: Bearer KEY`")
+        key = await broker.database.reading(store.authenticate, bearer.credentials)
+        check_role(key, *roles)
+        if key.confined and not teams:
+            raise ApiError(
+                403, "forbidden", f"this concerns every team, but the key {key.name} is confined to one"
+            )
+        return key
+
+    return Security(caller, scopes=[role.value for role in admitted(*roles)])

@@ -1,0 +1,15 @@
+"""The broker's API from Python.
+
+    with Client() as client, client.task(tools=["issue-reader"], params={"repo": "acme/web"}) as task:
+        run_sandbox(env=task.tools["issue-reader"].env, ca_bundle=ca_bundle(task.ca_pem))
+
+Every failure is a `BrokerError`. Given several URLs, a client moves on to the next when one fails.
+"""
+
+from keyhatch.broker.client.asynchronous import AsyncClient
+from keyhatch.broker.client.blocking import Client
+from keyhatch.broker.client.transport import BrokerError, BrokerUnreachable
+from keyhatch.broker.protocol.environment import ca_bundle
+from keyhatch.broker.protocol.tasks import StartedTask, Task
+
+__all__ = ["AsyncClient", "BrokerError", "BrokerUnreachable", "Client", "StartedTask", "Task", "ca_bundle"]

@@ -1,0 +1,96 @@
+"""The client for asyncio."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Self, Unpack
+
+import httpx
+from pydantic import BaseModel
+
+from keyhatch.broker.client import calls
+from keyhatch.broker.client.calls import Attempts, Body, Call, Query, TaskOptions
+from keyhatch.broker.client.transport import BrokerError, Brokers, http_options, read
+from keyhatch.broker.protocol.tasks import StartedTask, Task
+
+
+class AsyncClient:
+    """The same as `Client`, awaited."""
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        api_key: str | None = None,
+        *,
+        ca_file: str | Path | None = None,
+        allow_plain_http: bool = False,
+    ) -> None:
+        self._brokers = Brokers(url or calls.default_url(), allow_plain_http=allow_plain_http)
+        self._http = httpx.AsyncClient(**http_options(self._brokers, api_key or calls.default_key(), ca_file))
+        self._endings: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        if self._endings:
+            await asyncio.wait(self._endings)
+        await self._http.aclose()
+
+    @asynccontextmanager
+    async def task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> AsyncIterator[StartedTask]:
+        """A task that is ended however the block is left, even by a cancellation while it starts or ends."""
+        starting = asyncio.create_task(self.start_task(tools, **options))
+        try:
+            yield await asyncio.shield(starting)
+        finally:
+            ending = asyncio.create_task(self._end_once_started(starting))
+            self._endings.add(ending)
+            ending.add_done_callback(self._endings.discard)
+            await asyncio.shield(ending)
+
+    async def start_task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> StartedTask:
+        return await send(self._http, self._brokers, calls.start_task(tools, options))
+
+    async def get_task(self, task_id: str) -> Task:
+        return await send(self._http, self._brokers, calls.get_task(task_id))
+
+    async def list_tasks(self, *, state: str | None = None, tool: str | None = None) -> AsyncIterator[Task]:
+        after: int | None = 0
+        while after is not None:
+            page = await send(self._http, self._brokers, calls.list_tasks(state, tool, after))
+            for task in page.tasks:
+                yield task
+            after = page.next
+
+    async def renew_task(self, task_id: str, ttl: str | timedelta) -> Task:
+        return await send(self._http, self._brokers, calls.renew_task(task_id, ttl))
+
+    async def end_task(self, task_id: str, reason: str | None = None) -> Task:
+        return await send(self._http, self._brokers, calls.end_task(task_id, reason))
+
+    async def call[T: BaseModel](
+        self, method: str, path: str, answer: type[T], body: Body = None, *, query: Query | None = None
+    ) -> T:
+        """Any other call of the API."""
+        call = Call(method, path, answer, body, query or {}, repeatable=method == "GET")
+        return await send(self._http, self._brokers, call)
+
+    async def _end_once_started(self, starting: asyncio.Task[StartedTask]) -> None:
+        await asyncio.wait([starting])
+        if starting.exception() is None:
+            await self.end_task(starting.result().id)
+
+
+async def send[T: BaseModel](http: httpx.AsyncClient, brokers: Brokers, call: Call[T]) -> T:
+    attempts = Attempts(call, brokers)
+    while True:
+        try:
+            return read(await http.request(**call.to(attempts.url)), call.answer)
+        except (httpx.HTTPError, BrokerError) as error:
+            attempts.failed(error)

@@ -1,0 +1,81 @@
+"""The client for programs that block."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Self, Unpack
+
+import httpx
+from pydantic import BaseModel
+
+from keyhatch.broker.client import calls
+from keyhatch.broker.client.calls import Attempts, Body, Call, Query, TaskOptions
+from keyhatch.broker.client.transport import BrokerError, Brokers, http_options, read
+from keyhatch.broker.protocol.tasks import StartedTask, Task
+
+
+class Client:
+    """`url` is one URL or several, by default `KEYHATCH_URL`. `api_key` is by default `KEYHATCH_API_KEY`."""
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        api_key: str | None = None,
+        *,
+        ca_file: str | Path | None = None,
+        allow_plain_http: bool = False,
+    ) -> None:
+        self._brokers = Brokers(url or calls.default_url(), allow_plain_http=allow_plain_http)
+        self._http = httpx.Client(**http_options(self._brokers, api_key or calls.default_key(), ca_file))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextmanager
+    def task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> Iterator[StartedTask]:
+        """A task that is ended however the block is left."""
+        task = self.start_task(tools, **options)
+        try:
+            yield task
+        finally:
+            self.end_task(task.id)
+
+    def start_task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> StartedTask:
+        return self._send(calls.start_task(tools, options))
+
+    def get_task(self, task_id: str) -> Task:
+        return self._send(calls.get_task(task_id))
+
+    def list_tasks(self, *, state: str | None = None, tool: str | None = None) -> Iterator[Task]:
+        after: int | None = 0
+        while after is not None:
+            page = self._send(calls.list_tasks(state, tool, after))
+            yield from page.tasks
+            after = page.next
+
+    def renew_task(self, task_id: str, ttl: str | timedelta) -> Task:
+        return self._send(calls.renew_task(task_id, ttl))
+
+    def end_task(self, task_id: str, reason: str | None = None) -> Task:
+        return self._send(calls.end_task(task_id, reason))
+
+    def call[T: BaseModel](
+        self, method: str, path: str, answer: type[T], body: Body = None, *, query: Query | None = None
+    ) -> T:
+        """Any other call of the API."""
+        return self._send(Call(method, path, answer, body, query or {}, repeatable=method == "GET"))
+
+    def _send[T: BaseModel](self, call: Call[T]) -> T:
+        attempts = Attempts(call, self._brokers)
+        while True:
+            try:
+                return read(self._http.request(**call.to(attempts.url)), call.answer)
+            except (httpx.HTTPError, BrokerError) as error:
+                attempts.failed(error)

@@ -1,0 +1,112 @@
+"""What every caller of the broker has in common: finding one that is up, and reading its answer."""
+
+import ssl
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from keyhatch.broker.protocol.base import ErrorAnswer
+from keyhatch.config.problem import Problem
+from keyhatch.config.refusal import Refusal
+from keyhatch.config.settings.broker import broker_url
+from keyhatch.config.settings.values import Endpoint
+
+CONNECT_TIMEOUT = 2.0
+NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
+"""After these the broker has seen nothing, so any call can be sent to another."""
+
+
+class BrokerError(Problem):
+    """The broker said no, or could not be asked. `status` is None if no answer came."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        code: str = "unavailable",
+        refusal: Refusal | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.refusal = status, code, refusal
+
+
+class BrokerUnreachable(BrokerError):
+    """No connection could be made to any of the broker's URLs."""
+
+
+class Brokers:
+    """The URLs of the replicas. Calls stay with one until it fails."""
+
+    def __init__(self, urls: str | Sequence[str], *, allow_plain_http: bool) -> None:
+        listed = urls.split(",") if isinstance(urls, str) else urls
+        self.urls = [_checked(url, allow_plain_http) for url in listed]
+        if not self.urls:
+            raise Problem("give at least one URL of the broker")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.urls)
+
+    def demote(self, url: str) -> None:
+        self.urls = sorted(self.urls, key=lambda other: other == url)
+
+    def unreachable(self, error: Exception) -> BrokerUnreachable:
+        cause = describe(error)
+        return BrokerUnreachable(
+            f"cannot reach the broker at {', '.join(self.urls)} ({cause}). Is it running?"
+        )
+
+
+def http_options(brokers: Brokers, api_key: str, ca_file: str | Path | None) -> dict[str, Any]:
+    """For an httpx client. It ignores proxy variables, which inside a sandbox would name keyhatch itself."""
+    api_key = api_key.removeprefix("\ufeff").strip()
+    if not (api_key and api_key.isascii() and api_key.isprintable()):
+        raise Problem("the API key is empty, or holds characters that no key has")
+    encrypted = any(url.startswith("https") for url in brokers)
+    return {
+        "headers": {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"},
+        # Loading roots takes longer than most calls. A context with none trusts nobody.
+        "verify": _trusting(ca_file) if encrypted else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        "trust_env": False,
+    }
+
+
+def read[T: BaseModel](response: httpx.Response, answer: type[T]) -> T:
+    try:
+        if response.is_success:
+            return answer.model_validate_json(response.content)
+        failure = ErrorAnswer.model_validate_json(response.content)
+    except ValidationError:
+        where = response.url.netloc.decode()
+        message = f"{where} answered {response.status_code}, but not as a keyhatch broker does"
+        raise BrokerError(message, response.status_code) from None
+    raise BrokerError(failure.error.message, response.status_code, failure.error.code, failure.refusal)
+
+
+def describe(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
+def _checked(text: str, allow_plain_http: bool) -> str:
+    try:
+        url = broker_url(text)
+    except ValueError as error:
+        raise Problem(f"the broker's URL is not valid: {error}") from None
+    parts = urlsplit(url)
+    if parts.scheme == "http" and not (allow_plain_http or Endpoint(parts.hostname or "", 80).is_loopback):
+        raise Problem(f"{url} would carry the API key in clear. Use https, or set broker.allow_plain_http.")
+    return url
+
+
+def _trusting(ca_file: str | Path | None) -> ssl.SSLContext:
+    try:
+        return (
+            ssl.create_default_context(cafile=ca_file)
+            if ca_file
+            else httpx.create_ssl_context(trust_env=False)
+        )
+    except OSError as error:
+        raise Problem(f"cannot load the broker's CA from {ca_file}: {error.strerror}") from None

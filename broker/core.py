@@ -1,0 +1,85 @@
+"""The parts that every feature builds on, and their life from start to stop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import sqlalchemy as sa
+from prometheus_client import CollectorRegistry
+
+from keyhatch.broker import events, signing
+from keyhatch.broker.background import Background, Job, repeat
+from keyhatch.broker.database import Database
+from keyhatch.broker.events import Events
+from keyhatch.broker.keys.store import adopt_key_files
+from keyhatch.broker.migrations import migrate
+from keyhatch.broker.policy import PublishedPolicy
+from keyhatch.broker.signing import Signer, SigningKeysRotated
+from keyhatch.broker.state import State
+from keyhatch.broker.tasks.ending import Tasks
+from keyhatch.broker.workers import roster
+from keyhatch.broker.workers.roster import Workers
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings import Settings
+
+
+class Broker:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.state = State(settings)
+        self.state.prepare()
+        url = settings.database and settings.database.get_secret_value()
+        self.database = Database(url or self.state.broker / "keyhatch.db")
+        self.background = Background()
+        self.events = Events(self.database)
+        self.workers = Workers(self.database, self.events)
+        self.policy = PublishedPolicy(settings.policy, self.database, self.events, self.background)
+        self.signer = Signer()
+        self.tasks = Tasks(self.database, self.events, self.workers, self.background)
+        self.metrics = CollectorRegistry()
+        self._services: list[AbstractAsyncContextManager[object]] = []
+        self._loops: list[Callable[[], Awaitable[None]]] = [self.events.follow]
+        self.events.on(SigningKeysRotated, lambda _: self.signer.rotate())
+        self.every(0.5, self.policy.watch)
+        self.every(0.5, self.tasks.expire)
+        self.every(2, self.tasks.resume)
+        self.every(600, partial(self.database.writing, _prune))
+
+    def during(self, service: AbstractAsyncContextManager[object]) -> None:
+        """Entered once the database and the policy are ready, before any call or loop. Left after them."""
+        self._services.append(service)
+
+    def every(self, seconds: float, job: Job) -> None:
+        """Run it at the start and then with this pause, on every broker. A failure is logged."""
+        self._loops.append(partial(repeat, job, partial(asyncio.sleep, seconds)))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.callback(self.database.close)
+            stack.push_async_callback(self.background.stop)
+            await self._open()
+            for service in self._services:
+                await stack.enter_async_context(service)
+            stack.push_async_callback(self.background.stop)
+            self.background.spawn(self._run_loops())
+            yield
+
+    async def _open(self) -> None:
+        try:
+            await asyncio.to_thread(migrate, self.database)
+        except sa.exc.DBAPIError as error:
+            raise Problem(f"cannot use the database: {error.orig}") from None
+        await self.events.start()
+        await self.policy.start()
+        await self.database.writing(adopt_key_files, self.state)
+
+    async def _run_loops(self) -> None:
+        await asyncio.gather(*(loop() for loop in self._loops))
+
+
+def _prune(connection: sa.Connection) -> None:
+    events.prune(connection)
+    roster.prune(connection)
+    signing.prune(connection)

@@ -1,0 +1,29 @@
+"""What a load balancer or a supervisor asks. These need no key, and tell nothing about any task."""
+
+from fastapi import APIRouter
+
+from keyhatch.broker.access import CurrentBroker
+from keyhatch.broker.errors import ApiError
+from keyhatch.broker.protocol.base import Message
+from keyhatch.broker.workers import roster
+
+router = APIRouter(tags=["health"])
+
+
+class Health(Message):
+    status: str = "ok"
+
+
+@router.get("/healthz")
+async def alive(broker: CurrentBroker) -> Health:
+    """200 while this broker can read its database. Use it to route workers to brokers."""
+    await broker.database.reading(roster.serving)
+    return Health()
+
+
+@router.get("/readyz")
+async def ready(broker: CurrentBroker) -> Health:
+    """200 once a task started now could use the proxy."""
+    if not await broker.database.reading(roster.any_listening):
+        raise ApiError(503, "unavailable", "no proxy is connected and listening")
+    return Health()

@@ -1,0 +1,1 @@
+"""API keys: who may call the broker, in which role, and for which team's tasks."""

@@ -1,0 +1,41 @@
+"""Keys are managed by an admin whose own key is not confined, so that no team can widen its scope."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.keys import store
+from keyhatch.broker.paging import Paged
+from keyhatch.broker.protocol.keys import CreatedKey, Key, KeyList, Name, NewKey, Role
+from keyhatch.broker.protocol.workers import Nothing
+from keyhatch.broker.signing import SigningKeysRotated
+
+router = APIRouter(prefix="/v1", tags=["keys"])
+
+Admin = Annotated[Key, requires(Role.ADMIN, teams=False)]
+
+
+@router.post("/keys", status_code=201)
+async def create_key(new: NewKey, key: Admin, broker: CurrentBroker) -> CreatedKey:
+    return await broker.database.writing(store.create, new, key.name)
+
+
+@router.get("/keys")
+async def list_keys(page: Paged, _: Admin, broker: CurrentBroker) -> KeyList:
+    return await broker.database.reading(store.listed, page)
+
+
+@router.post("/keys/{name}/revoke")
+async def revoke_key(name: Name, key: Admin, broker: CurrentBroker) -> Key:
+    """Safe to repeat. The tasks that the key started go on."""
+    return await broker.database.writing(store.revoke, name, key.name)
+
+
+@router.post("/signing-keys/rotate")
+def rotate_signing_keys(key: Admin, broker: CurrentBroker) -> Nothing:
+    """Every broker signs new task tokens with a new key. The tokens of running tasks keep working."""
+    with broker.database.write() as connection:
+        broker.events.publish(connection, SigningKeysRotated())
+        broker.signer.rotate()
+    return Nothing()

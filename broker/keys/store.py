@@ -1,0 +1,121 @@
+"""API keys in the database. A key is 256 random bits, so a plain hash is as good as a slow one."""
+
+import hashlib
+import re
+import secrets
+
+import sqlalchemy as sa
+
+from keyhatch.broker.database import Serial, Timestamp, metadata, now
+from keyhatch.broker.errors import ApiError, not_found
+from keyhatch.broker.paging import Page
+from keyhatch.broker.protocol.keys import CreatedKey, Key, KeyList, NewKey, Role
+from keyhatch.broker.state import State, write_private
+from keyhatch.config.problem import Problem
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    sa.Column("seq", Serial, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("digest", sa.Text, nullable=False, unique=True),
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("tools", sa.JSON, nullable=False),
+    sa.Column("params", sa.JSON, nullable=False),
+    sa.Column("created_at", Timestamp, nullable=False),
+    sa.Column("created_by", sa.Text, nullable=False),
+    sa.Column("expires_at", Timestamp),
+    sa.Column("revoked_at", Timestamp),
+)
+
+BROKER = "broker"
+"""The actor of what the broker does unasked. No key can have this name."""
+
+_FORM = re.compile(r"[!-~]{32,256}")
+_BY_DIGEST = api_keys.select().where(api_keys.c.digest == sa.bindparam("digest"))
+
+
+def authenticate(connection: sa.Connection, secret: str) -> Key:
+    return _usable(connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first())
+
+
+def named(connection: sa.Connection, name: str) -> Key:
+    """For a session that a key opened: it ends when the key does."""
+    return _usable(_find(connection, name))
+
+
+def create(connection: sa.Connection, new: NewKey, actor: str) -> CreatedKey:
+    secret = _new_secret()
+    return CreatedKey(key=secret, **dict(_insert(connection, new, secret, actor)))
+
+
+def revoke(connection: sa.Connection, name: str, actor: str) -> Key:
+    row = _find(connection, name)
+    if row is None:
+        raise not_found("key")
+    if row.revoked_at is None:
+        revocation = api_keys.update().where(api_keys.c.name == name).values(revoked_at=now())
+        row = connection.execute(revocation.returning(api_keys)).one()
+    return Key.model_validate(row._mapping)
+
+
+def listed(connection: sa.Connection, page: Page) -> KeyList:
+    rows, following = page.fetch(connection, api_keys.select(), api_keys.c.seq)
+    return KeyList(keys=tuple(Key.model_validate(row._mapping) for row in rows), next=following)
+
+
+def adopt_key_files(connection: sa.Connection, state: State) -> None:
+    """Make the key files that are missing, and register those that are new. A revoked key stays revoked."""
+    for role in (Role.ADMIN, Role.ORCHESTRATOR, Role.PROXY):
+        secret = _read_or_make(state, role)
+        if connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first() is None:
+            name = role.value if _find(connection, role) is None else f"{role}-{secrets.token_hex(4)}"
+            _insert(connection, NewKey(name=name, role=role), secret, BROKER)
+
+
+def _read_or_make(state: State, role: Role) -> str:
+    path = state.key_file(role)
+    try:
+        if not path.exists():
+            write_private(path, _new_secret() + "\n")
+        secret = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise Problem(f"cannot use {path}: {error.strerror}") from None
+    if not _FORM.fullmatch(secret):
+        raise Problem(f"{path} must hold one key of 32 to 256 characters. Delete it to have a new one made.")
+    return secret
+
+
+def _insert(connection: sa.Connection, new: NewKey, secret: str, actor: str) -> Key:
+    if new.name == BROKER or _find(connection, new.name):
+        raise ApiError(
+            409, "name_taken", f"the name {new.name} has been used, and the record needs it to stay unique"
+        )
+    row = new.model_dump(mode="json", exclude={"ttl"})
+    row |= {"digest": _digest(secret), "created_at": now(), "created_by": actor}
+    row |= {"expires_at": new.ttl and now() + new.ttl, "revoked_at": None}
+    connection.execute(api_keys.insert(), row)
+    return Key.model_validate(row)
+
+
+def _usable(row: sa.Row[*tuple[object, ...]] | None) -> Key:
+    if row is None:
+        raise ApiError(401, "unauthenticated", "this API key is not known")
+    key = Key.model_validate(row._mapping)
+    if key.revoked_at:
+        raise ApiError(401, "unauthenticated", f"the API key {key.name} has been revoked")
+    if key.expires_at and key.expires_at <= now():
+        raise ApiError(401, "unauthenticated", f"the API key {key.name} has expired")
+    return key
+
+
+def _find(connection: sa.Connection, name: str) -> sa.Row[*tuple[object, ...]] | None:
+    return connection.execute(api_keys.select().where(api_keys.c.name == name)).first()
+
+
+def _new_secret() -> str:
+    return f"khk_{secrets.token_hex(32)}"
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()

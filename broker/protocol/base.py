@@ -1,0 +1,34 @@
+"""What all messages are made of."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, StringConstraints
+
+from keyhatch.config.refusal import Refusal
+
+Line = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]*$")]
+"""Short text with no control characters. PostgreSQL could not store a NUL."""
+
+
+class Message(BaseModel):
+    """An answer, or what workers and brokers tell each other. A newer peer may add fields.
+
+    What a person or their program writes is a `config.model.Model` instead, where an unknown key is an error.
+    """
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True)
+
+
+class Event(Message):
+    """News for every worker and every broker. The name of its class is its kind, so never rename one."""
+
+
+class ErrorDetail(Message):
+    code: str
+    message: str
+
+
+class ErrorAnswer(Message):
+    error: ErrorDetail
+    refusal: Refusal | None = None
+    """For a worker: what it is to tell the sandbox."""

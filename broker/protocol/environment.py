@@ -1,0 +1,35 @@
+"""The variables that point unmodified programs at the proxy, and the CA bundle that some of them name."""
+
+import certifi
+
+PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")  # wget and apt read lower case
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+)
+_OWN_LOOPBACK = "localhost,127.0.0.1,::1"  # httpx cannot parse ::1 in brackets
+
+
+def proxy_environment(proxy_url: str) -> dict[str, str]:
+    return {
+        **dict.fromkeys(PROXY_VARIABLES, proxy_url),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), _OWN_LOOPBACK),
+        "NODE_USE_ENV_PROXY": "1",
+        "GIT_HTTP_PROXY_AUTHMETHOD": "basic",  # spares git a first CONNECT without the token
+    }
+
+
+def ca_environment(ca_path: str) -> dict[str, str]:
+    return dict.fromkeys(CA_VARIABLES, ca_path)
+
+
+def ca_bundle(ca_pem: str) -> str:
+    """Most of those variables replace the trust store, and passthrough hosts still need the public roots."""
+    return f"{ca_pem.strip()}\n{certifi.contents()}"

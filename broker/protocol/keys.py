@@ -1,0 +1,64 @@
+"""API keys."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from keyhatch.broker.protocol.base import Message
+from keyhatch.config.model import Duration, Model, OneOrMore
+
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._@-]*$", max_length=128)]
+Pattern = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._@/*-]+$", max_length=256)]
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    ORCHESTRATOR = "orchestrator"
+    APPROVER = "approver"
+    AUDITOR = "auditor"
+    PROXY = "proxy"
+
+
+class NewKey(Model):
+    name: Name
+    role: Role
+    tools: OneOrMore[Pattern] = Field((), max_length=64)
+    """Confines the key to tasks whose every tool matches one of these."""
+    params: dict[Name, Pattern] = Field({}, max_length=32)
+    """Confines the key to tasks that have each of these params, with a value that matches."""
+    ttl: Duration | None = None
+
+    @model_validator(mode="after")
+    def _proxies_serve_every_team(self) -> Self:
+        if self.role is Role.PROXY and (self.tools or self.params):
+            raise ValueError("a proxy serves every task, so its key cannot be confined to tools or params")
+        return self
+
+
+class Key(Message):
+    name: str
+    """Never used twice, so it identifies the actor in the record."""
+    role: Role
+    tools: tuple[str, ...]
+    params: dict[str, str]
+    created_at: datetime
+    created_by: str
+    expires_at: datetime | None
+    revoked_at: datetime | None
+
+    @property
+    def confined(self) -> bool:
+        return bool(self.tools or self.params)
+
+
+class CreatedKey(Key):
+    key: str = Field(repr=False)
+    """Shown only this once."""
+
+
+class KeyList(Message):
+    keys: tuple[Key, ...]
+    next: int | None
+    """Give it as `after` for the next page. Null on the last."""

@@ -1,0 +1,119 @@
+"""Tasks."""
+
+from datetime import datetime
+from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, StringConstraints
+
+from keyhatch.broker.protocol.base import Event, Line, Message
+from keyhatch.config.model import Duration, Model, OneOrMore
+
+Reason = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_-]*$", max_length=32)]
+
+
+def source_networks(source: str) -> tuple[IPv4Network | IPv6Network, ...]:
+    """The addresses that a task's `source` stands for."""
+    named = {"any": ("0.0.0.0/0", "::/0"), "loopback": ("127.0.0.0/8", "::1")}
+    try:
+        return tuple(ip_network(text) for text in named.get(source, (source,)))
+    except ValueError:
+        raise ValueError("write an address, a CIDR range such as 10.1.0.0/16, `loopback` or `any`") from None
+
+
+def _checked_source(source: str) -> str:
+    source = source.strip().lower()
+    source_networks(source)
+    return source
+
+
+class TaskState(StrEnum):
+    ACTIVE = "active"
+    REVOKING = "revoking"  # its tokens no longer work, but a stream or a lease may be left
+    ENDED = "ended"
+
+
+class NewTask(Model):
+    tools: OneOrMore[Line] = Field(min_length=1, max_length=64)
+    ttl: Duration | None = None
+    """By default 15 minutes, or the smallest `max_ttl` of the tools if that is less."""
+    source: Annotated[Line, AfterValidator(_checked_source)] = "loopback"
+    """Where the sandbox connects from: an address, a CIDR range, `loopback` or `any`."""
+    params: dict[Line, Line] = Field({}, max_length=32)
+    subject: Line | None = None
+    """On whose behalf the task runs."""
+    labels: dict[Line, Line] = Field({}, max_length=32)
+    ca_path: Line | None = None
+    """Where the sandbox will find the CA bundle. Without it, `env` has no CA variables."""
+
+
+class Renewal(Model):
+    ttl: Duration
+    """From now. The task is never taken past its deadline."""
+
+
+class Ending(Model):
+    reason: Reason = "ended"
+    """A word for the record, such as `timeout`."""
+
+
+class MassEnding(Ending):
+    tool: Line | None = None
+    all: bool = False
+    """Must be true if no tool is named, so that an empty body ends nothing."""
+
+
+class CredentialStatus(Message):
+    name: str
+    state: str
+    """`active`, `revoked`, `unconfirmed`, `pending`, `expires` or `withdrawn`."""
+    expires_at: datetime | None = None
+
+
+class _TaskFacts(Message):
+    id: str
+    state: TaskState
+    params: dict[str, str]
+    source: str
+    subject: str | None
+    labels: dict[str, str]
+    started_by: str
+    """The name of an API key."""
+    started_at: datetime
+    expires_at: datetime
+    deadline: datetime
+    """The latest that renewals can make `expires_at`."""
+    ended_at: datetime | None = None
+    end_reason: str | None = None
+    credentials: tuple[CredentialStatus, ...] = ()
+    """One for each lease."""
+
+
+class Task(_TaskFacts):
+    tools: tuple[str, ...]
+
+
+class ToolAccess(Message):
+    proxy_url: str = Field(repr=False)
+    env: dict[str, str] = Field(repr=False)
+
+
+class StartedTask(_TaskFacts):
+    tools: dict[str, ToolAccess]
+    ca_pem: str = Field(repr=False)
+
+
+class TaskList(Message):
+    tasks: tuple[Task, ...]
+    next: int | None = None
+    """Give it as `after` for the next page. Null on the last."""
+
+
+class TaskEnded(Event):
+    task: str
+
+
+class TaskRenewed(Event):
+    task: str
+    expires_at: datetime

@@ -1,0 +1,67 @@
+"""Task tokens: JWTs, signed with Ed25519, that name one task and one tool.
+
+A token proves only who is asking. Whether the task is still live, and from where it may connect, is in the
+database, so that a renewal needs no new token and an ending needs no list of revoked ones.
+"""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from keyhatch.config.refusal import Code, Refused, builtin
+
+LONGEST_TOKEN = 4096
+_AUDIENCE = "keyhatch"
+
+
+@dataclass(frozen=True, slots=True)
+class Claims:
+    task: str
+    tool: str
+
+
+def sign(claims: Claims, deadline: datetime, key_id: str, key: Ed25519PrivateKey) -> str:
+    payload = {"aud": _AUDIENCE, "sub": claims.task, "tool": claims.tool, "exp": deadline}
+    return jwt.encode(payload, key, algorithm="EdDSA", headers={"kid": key_id})
+
+
+def public_text(key: Ed25519PrivateKey) -> str:
+    return base64.urlsafe_b64encode(key.public_key().public_bytes_raw()).decode()
+
+
+def signer_of(token: str) -> str:
+    """The id of the key that the token says it was signed with."""
+    try:
+        if len(token) <= LONGEST_TOKEN and token.isascii():
+            return str(jwt.get_unverified_header(token)["kid"])
+    except (jwt.PyJWTError, KeyError, RecursionError):
+        pass
+    raise unauthenticated()
+
+
+def verify(token: str, keys: Mapping[str, str]) -> Claims:
+    """`exp` is left to the task's own expiry, which is never later and gives the clearer refusal."""
+    try:
+        key = Ed25519PublicKey.from_public_bytes(base64.urlsafe_b64decode(keys[signer_of(token)]))
+        payload = jwt.decode(token, key, ["EdDSA"], audience=_AUDIENCE, options={"verify_exp": False})
+        return Claims(payload["sub"], payload["tool"])
+    except (jwt.PyJWTError, KeyError):
+        raise unauthenticated() from None
+
+
+def unauthenticated() -> Refused:
+    return builtin(
+        Code.UNAUTHENTICATED,
+        "token",
+        "The proxy needs a valid task token. Use the task's proxy URL unchanged: http://TOOL:TOKEN@HOST:PORT.",
+    )
+
+
+def task_ended(task: str) -> Refused:
+    return builtin(
+        Code.TASK_ENDED, "task", f"Task {task} has ended, and its access with it. Stop, and do not retry."
+    )

@@ -1,0 +1,40 @@
+"""The state folder. Each side has a subfolder, so that the broker and the proxy can run as separate users."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from keyhatch.broker.protocol.keys import Role
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings import Settings
+
+
+class State:
+    def __init__(self, settings: Settings) -> None:
+        self.folder = settings.state_dir
+        self.broker = self.folder / "broker"
+        self.proxy = self.folder / "proxy"
+
+    def key_file(self, role: Role) -> Path:
+        return (self.proxy if role is Role.PROXY else self.folder) / f"{role}.key"
+
+    def prepare(self) -> None:
+        """Make what is missing. A folder that exists keeps the owner and mode that the operator gave it."""
+        try:
+            for folder in (self.folder, self.broker, self.proxy):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise Problem(f"cannot make the state folder {error.filename}: {error.strerror}") from None
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step with one that only its owner can read."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

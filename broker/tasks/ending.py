@@ -1,0 +1,147 @@
+"""The end of a task, in an order that a crash cannot spoil.
+
+1. One transaction marks it `revoking` and tells the workers. From here on nothing is granted to it.
+2. Every worker acknowledges that it has cut the task's streams, or runs out of grace.
+3. The hooks run, and revoke its leases.
+4. It is `ended`, once no revocation is pending.
+
+Any broker's sweep takes up a task that has been left between two steps, so each step can be repeated.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from keyhatch.broker.background import Background
+from keyhatch.broker.database import Database, now
+from keyhatch.broker.events import Events
+from keyhatch.broker.keys.store import BROKER
+from keyhatch.broker.protocol.tasks import CredentialStatus, Task, TaskEnded, TaskState
+from keyhatch.broker.tasks import store
+from keyhatch.broker.tasks.tables import tasks
+from keyhatch.broker.workers.roster import Workers
+
+type CredentialReport = Callable[[sa.Connection, Sequence[str]], Mapping[str, Sequence[CredentialStatus]]]
+
+BATCH = 200  # tasks for each transaction, so that a mass ending leaves turns for heartbeats
+_AT_ONCE = 32
+_ABANDONED_AFTER = timedelta(seconds=2)
+
+
+class Tasks:
+    def __init__(self, database: Database, events: Events, workers: Workers, background: Background) -> None:
+        self._database = database
+        self._events = events
+        self._workers = workers
+        self._background = background
+        self._closing_hooks: list[Callable[[sa.Connection, str], object]] = []
+        self._end_hooks: list[Callable[[str], Awaitable[object]]] = []
+        self._report: CredentialReport = lambda connection, ids: {}
+        self._winding_up: dict[str, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    def on_closing(self, hook: Callable[[sa.Connection, str], object]) -> None:
+        """Called with the task's id, exactly once, in the transaction of step 1."""
+        self._closing_hooks.append(hook)
+
+    def on_end(self, hook: Callable[[str], Awaitable[object]]) -> None:
+        """Step 3: called at least once, on any broker, and again later if it raises."""
+        self._end_hooks.append(hook)
+
+    def report_credentials(self, report: CredentialReport) -> None:
+        self._report = report
+
+    def described(self, connection: sa.Connection, found: Sequence[Task]) -> tuple[Task, ...]:
+        report = self._report(connection, [task.id for task in found])
+        return tuple(
+            task.model_copy(update={"credentials": tuple(report.get(task.id, ()))}) for task in found
+        )
+
+    async def end(self, task_id: str, actor: str, reason: str) -> Task:
+        return (await self.end_all([task_id], actor, reason))[0]
+
+    async def end_all(self, ids: Sequence[str], actor: str, reason: str) -> list[Task]:
+        """Returns once streams are cut and revocation has been tried."""
+        batches = [ids[start : start + BATCH] for start in range(0, len(ids), BATCH)]
+        for batch in batches:
+            await self._database.writing(self.close, batch, actor, reason)
+        await asyncio.shield(asyncio.gather(*map(self._wind_up, ids), return_exceptions=True))
+        return [task for batch in batches for task in await self._database.reading(self._read, batch)]
+
+    def close(self, connection: sa.Connection, ids: Sequence[str], actor: str, reason: str) -> None:
+        """Step 1, in the caller's transaction. The sweep does the rest."""
+        active = sa.select(tasks.c.id).where(tasks.c.id.in_(ids), tasks.c.state == TaskState.ACTIVE)
+        for task_id in connection.scalars(active).all():
+            event = self._events.publish(connection, TaskEnded(task=task_id))
+            ending = {
+                "state": TaskState.REVOKING,
+                "ended_at": now(),
+                "end_reason": reason,
+                "end_event": event,
+            }
+            connection.execute(tasks.update().where(tasks.c.id == task_id), ending)
+            for hook in self._closing_hooks:
+                hook(connection, task_id)
+
+    async def expire(self) -> None:
+        while overdue := await self._database.reading(_overdue):
+            for task_id in await self._database.writing(self._close_overdue):
+                self._wind_up(task_id)
+            if len(overdue) < BATCH:
+                return
+
+    async def resume(self) -> None:
+        """Take up endings that were interrupted, and finish those whose revocation has succeeded since."""
+        left = sa.select(tasks.c.id, tasks.c.wound_up).where(
+            tasks.c.state == TaskState.REVOKING, tasks.c.ended_at < now() - _ABANDONED_AFTER
+        )
+        rows = await self._database.reading(lambda connection: connection.execute(left).all())
+        for row in rows:
+            if not row.wound_up:
+                self._wind_up(row.id)
+        waiting = [row.id for row in rows if row.wound_up]
+        for start in range(0, len(waiting), BATCH):
+            await self._database.writing(self._finish, waiting[start : start + BATCH])
+
+    def _close_overdue(self, connection: sa.Connection) -> Sequence[str]:
+        overdue = _overdue(connection)
+        self.close(connection, overdue, BROKER, "expired")
+        return overdue
+
+    def _wind_up(self, task_id: str) -> asyncio.Task[None]:
+        if task_id not in self._winding_up:
+            self._winding_up[task_id] = work = self._background.spawn(self._cut_and_revoke(task_id))
+            work.add_done_callback(lambda _: self._winding_up.pop(task_id))
+        return self._winding_up[task_id]
+
+    async def _cut_and_revoke(self, task_id: str) -> None:
+        unfinished = sa.select(tasks.c.end_event).where(
+            tasks.c.id == task_id, tasks.c.state == TaskState.REVOKING
+        )
+        async with self._slots:
+            event = await self._database.reading(lambda connection: connection.scalar(unfinished))
+            if event is None:
+                return
+            await self._workers.acknowledged(event)
+        for outcome in await asyncio.gather(
+            *(hook(task_id) for hook in self._end_hooks), return_exceptions=True
+        ):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        await self._database.writing(self._finish, [task_id])
+
+    def _finish(self, connection: sa.Connection, ids: Sequence[str]) -> None:
+        report = self._report(connection, ids)
+        clear = [i for i in ids if not any(c.state in ("active", "pending") for c in report.get(i, ()))]
+        connection.execute(tasks.update().where(tasks.c.id.in_(ids), ~tasks.c.wound_up).values(wound_up=True))
+        connection.execute(tasks.update().where(tasks.c.id.in_(clear)).values(state=TaskState.ENDED))
+
+    def _read(self, connection: sa.Connection, ids: Sequence[str]) -> tuple[Task, ...]:
+        return self.described(connection, store.where(connection, tasks.c.id.in_(ids)))
+
+
+def _overdue(connection: sa.Connection) -> Sequence[str]:
+    query = sa.select(tasks.c.id).where(tasks.c.state == TaskState.ACTIVE, tasks.c.expires_at <= now())
+    return connection.scalars(query.limit(BATCH)).all()

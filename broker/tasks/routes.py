@@ -1,0 +1,87 @@
+"""The task API."""
+
+from typing import Annotated
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Header
+
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.errors import invalid
+from keyhatch.broker.paging import Paged
+from keyhatch.broker.protocol.base import Line
+from keyhatch.broker.protocol.keys import Key, Role
+from keyhatch.broker.protocol.tasks import (
+    Ending,
+    MassEnding,
+    NewTask,
+    Renewal,
+    StartedTask,
+    Task,
+    TaskList,
+    TaskState,
+)
+from keyhatch.broker.tasks import starting, store
+from keyhatch.broker.tasks.scope import within
+from keyhatch.broker.tasks.tables import tasks
+
+router = APIRouter(prefix="/v1/tasks", tags=["tasks"])
+
+Orchestrator = Annotated[Key, requires(Role.ORCHESTRATOR)]
+Reader = Annotated[Key, requires(Role.ORCHESTRATOR, Role.APPROVER, Role.AUDITOR)]
+
+
+@router.post("", status_code=201)
+async def start_task(
+    new: NewTask,
+    key: Orchestrator,
+    broker: CurrentBroker,
+    idempotency_key: Annotated[Line | None, Header()] = None,
+) -> StartedTask:
+    """Sent again with the same `Idempotency-Key` and body, it gives the same task."""
+    return await broker.database.writing(starting.start, broker, key, new, idempotency_key)
+
+
+@router.get("")
+def list_tasks(
+    page: Paged, key: Reader, broker: CurrentBroker, state: TaskState | None = None, tool: Line | None = None
+) -> TaskList:
+    with broker.database.read() as connection:
+        found = store.listed(connection, key, page, state, tool)
+        return TaskList(tasks=broker.tasks.described(connection, found.tasks), next=found.next)
+
+
+@router.get("/{task_id}")
+def show_task(task_id: Line, key: Reader, broker: CurrentBroker) -> Task:
+    with broker.database.read() as connection:
+        return broker.tasks.described(connection, [store.get(connection, task_id, key)])[0]
+
+
+@router.post("/{task_id}/renew")
+async def renew_task(task_id: Line, renewal: Renewal, key: Orchestrator, broker: CurrentBroker) -> Task:
+    """Its tokens stay the same."""
+    return await broker.database.writing(starting.renew, broker, key, task_id, renewal.ttl)
+
+
+@router.post("/{task_id}/end")
+async def end_task(
+    task_id: Line, key: Orchestrator, broker: CurrentBroker, ending: Ending | None = None
+) -> Task:
+    """Answers once the task's streams are cut and revocation has been tried. Safe to repeat."""
+    await broker.database.reading(store.get, task_id, key)
+    return await broker.tasks.end(task_id, key.name, (ending or Ending()).reason)
+
+
+@router.post("/end")
+async def end_tasks(
+    ending: MassEnding, key: Annotated[Key, requires(Role.ADMIN)], broker: CurrentBroker
+) -> TaskList:
+    """The kill switch: ends every task in the key's scope, or every one that has a certain tool."""
+    if ending.all == (ending.tool is not None):
+        raise invalid('give either "all": true or a tool')
+    query = sa.select(tasks.c.id).where(
+        tasks.c.state.in_([TaskState.ACTIVE, TaskState.REVOKING]),
+        within(key, tasks.c.id),
+        store.using(ending.tool),
+    )
+    ids = await broker.database.reading(lambda connection: connection.scalars(query).all())
+    return TaskList(tasks=tuple(await broker.tasks.end_all(ids, key.name, ending.reason)))

@@ -1,0 +1,135 @@
+"""Starting and renewing a task."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterable
+from datetime import timedelta
+from urllib.parse import quote
+
+import sqlalchemy as sa
+
+from keyhatch.broker.core import Broker
+from keyhatch.broker.database import now
+from keyhatch.broker.errors import ApiError, invalid
+from keyhatch.broker.protocol.environment import ca_environment, proxy_environment
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.protocol.tasks import NewTask, StartedTask, Task, TaskRenewed, TaskState, ToolAccess
+from keyhatch.broker.tasks import scope, store
+from keyhatch.broker.tasks.tables import task_params, task_tools, tasks
+from keyhatch.broker.workers import roster
+from keyhatch.config.model import format_duration
+from keyhatch.config.policy import Policy
+from keyhatch.config.settings.broker import reachable
+
+_DEFAULT_TTL = timedelta(minutes=15)
+_MOST_NAMED = 20
+
+
+def start(
+    connection: sa.Connection, broker: Broker, key: Key, new: NewTask, idempotency_key: str | None
+) -> StartedTask:
+    policy = broker.policy.current
+    task = _earlier_attempt(connection, key, new, idempotency_key)
+    task = task or _create(connection, policy, key, new, idempotency_key)
+    ca_pem = roster.ca_pem(connection)
+    if not ca_pem:
+        raise ApiError(
+            503, "unavailable", "no proxy has connected yet, so its CA is not known; start the proxy"
+        )
+    address = broker.settings.proxy.advertise or reachable(broker.settings.proxy.listen)
+    access = {
+        tool: _access(policy, tool, f"http://{quote(tool, safe='')}:{token}@{address}", new.ca_path)
+        for tool, token in broker.signer.tokens(connection, task).items()
+    }
+    return StartedTask(
+        **dict(broker.tasks.described(connection, [task])[0]) | {"tools": access}, ca_pem=ca_pem
+    )
+
+
+def renew(connection: sa.Connection, broker: Broker, key: Key, task_id: str, ttl: timedelta) -> Task:
+    """It never shortens a task, so renewals that cross or are repeated do no harm."""
+    task = store.get(connection, task_id, key)
+    if not store.is_live(task):
+        raise ApiError(409, "task_ended", "the task has ended, and cannot be renewed; start another")
+    deadline = min(task.deadline, task.started_at + _max_ttl(broker.policy.current, task.tools))
+    expires_at = max(task.expires_at, min(now() + ttl, deadline))
+    if expires_at > task.expires_at:
+        connection.execute(tasks.update().where(tasks.c.id == task.id).values(expires_at=expires_at))
+        broker.events.publish(connection, TaskRenewed(task=task.id, expires_at=expires_at))
+    renewed = task.model_copy(update={"expires_at": expires_at, "deadline": max(deadline, expires_at)})
+    return broker.tasks.described(connection, [renewed])[0]
+
+
+def _earlier_attempt(
+    connection: sa.Connection, key: Key, new: NewTask, idempotency_key: str | None
+) -> Task | None:
+    if idempotency_key is None:
+        return None
+    same_key = tasks.c.started_by == key.name, tasks.c.idempotency_key == idempotency_key
+    earlier = connection.execute(sa.select(tasks.c.id, tasks.c.fingerprint).where(*same_key)).first()
+    if earlier and earlier.fingerprint != _fingerprint(new):
+        raise invalid("this Idempotency-Key has been used with a different body")
+    return store.get(connection, earlier.id) if earlier else None
+
+
+def _create(
+    connection: sa.Connection, policy: Policy, key: Key, new: NewTask, idempotency_key: str | None
+) -> Task:
+    _check(policy, key, new)
+    longest = _max_ttl(policy, new.tools)
+    if new.ttl and new.ttl > longest:
+        raise invalid(f"ttl: the max_ttl of these tools is {format_duration(longest)}")
+    task_id, started_at = f"task_{secrets.token_hex(10)}", now()
+    connection.execute(
+        tasks.insert().values(
+            id=task_id,
+            state=TaskState.ACTIVE,
+            source=new.source,
+            subject=new.subject,
+            labels=new.labels,
+            started_by=key.name,
+            started_at=started_at,
+            expires_at=started_at + (new.ttl or min(_DEFAULT_TTL, longest)),
+            deadline=started_at + longest,
+            idempotency_key=idempotency_key,
+            fingerprint=_fingerprint(new),
+        )
+    )
+    connection.execute(task_tools.insert(), [{"task": task_id, "tool": tool} for tool in set(new.tools)])
+    if new.params:
+        params = [{"task": task_id, "name": name, "value": value} for name, value in new.params.items()]
+        connection.execute(task_params.insert(), params)
+    return store.get(connection, task_id)
+
+
+def _check(policy: Policy, key: Key, new: NewTask) -> None:
+    if not scope.covers(key, new.tools, new.params):
+        limits = [*(f"tool {tool}" for tool in key.tools), *(f"param {k}={v}" for k, v in key.params.items())]
+        raise ApiError(403, "forbidden", f"the key {key.name} is confined to {', '.join(limits)}")
+    for tool in new.tools:
+        if tool not in policy.tools:
+            known = sorted(name for name in policy.tools if scope.covers_tool(key, name))
+            named = ", ".join(known[:_MOST_NAMED]) + (", ..." if len(known) > _MOST_NAMED else "")
+            raise invalid(f"tools: the policy has no tool {tool!r}. It has: {named or 'none'}")
+    try:
+        policy.check_params(new.tools, new.params)
+    except ValueError as error:
+        raise invalid(f"params: {error}") from None
+
+
+def _max_ttl(policy: Policy, tools: Iterable[str]) -> timedelta:
+    """A tool that has left the policy grants no more time."""
+    return min(policy.tools[tool].max_ttl if tool in policy.tools else timedelta() for tool in tools)
+
+
+def _access(policy: Policy, tool: str, proxy_url: str, ca_path: str | None) -> ToolAccess:
+    env: dict[str, str] = {}
+    for name in sorted(policy.tools[tool].credentials) if tool in policy.tools else ():
+        env |= policy.credentials[name].placeholders
+    env |= proxy_environment(proxy_url) | (ca_environment(ca_path) if ca_path else {})
+    return ToolAccess(proxy_url=proxy_url, env=env)
+
+
+def _fingerprint(new: NewTask) -> str:
+    return hashlib.sha256(json.dumps(new.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()

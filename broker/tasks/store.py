@@ -1,0 +1,91 @@
+"""Reading tasks. Their `credentials` are filled in by `Tasks.described`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from keyhatch.broker import signing
+from keyhatch.broker.database import now
+from keyhatch.broker.errors import not_found
+from keyhatch.broker.paging import Page
+from keyhatch.broker.protocol import tokens
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.protocol.tasks import Task, TaskList, TaskState
+from keyhatch.broker.tasks.scope import within
+from keyhatch.broker.tasks.tables import task_params, task_tools, tasks
+
+
+def get(connection: sa.Connection, task_id: str, key: Key | None = None) -> Task:
+    """Raises a 404 if there is none, or if it is outside the scope of `key`."""
+    found = where(connection, tasks.c.id == task_id, within(key, tasks.c.id) if key else sa.true())
+    if not found:
+        raise not_found("task")
+    return found[0]
+
+
+def where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Task]:
+    return _complete(
+        connection, connection.execute(tasks.select().where(*conditions).order_by(tasks.c.seq)).all()
+    )
+
+
+def listed(
+    connection: sa.Connection, key: Key, page: Page, state: TaskState | None = None, tool: str | None = None
+) -> TaskList:
+    query = tasks.select().where(within(key, tasks.c.id), using(tool))
+    rows, following = page.fetch(
+        connection, query.where(tasks.c.state == state) if state else query, tasks.c.seq
+    )
+    return TaskList(tasks=tuple(_complete(connection, rows)), next=following)
+
+
+def using(tool: str | None) -> sa.ColumnElement[bool]:
+    return (
+        sa.exists().where(task_tools.c.task == tasks.c.id, task_tools.c.tool == tool) if tool else sa.true()
+    )
+
+
+def is_live(task: Task) -> bool:
+    return task.state is TaskState.ACTIVE and task.expires_at > now()
+
+
+def live(connection: sa.Connection, task_id: str) -> Task:
+    """Raises `Refused` unless it is live. In a write transaction it then stays so until the commit."""
+    found = where(connection, tasks.c.id == task_id)
+    if not (found and is_live(found[0])):
+        raise tokens.task_ended(task_id)
+    return found[0]
+
+
+def holder(connection: sa.Connection, token: str) -> tuple[Task, str]:
+    """The task and the tool that a token was signed for, whether or not the task is over."""
+    claims = tokens.verify(token, signing.public_keys(connection))
+    found = where(connection, tasks.c.id == claims.task)
+    if not (found and claims.tool in found[0].tools):
+        raise tokens.unauthenticated()
+    return found[0], claims.tool
+
+
+def live_holder(connection: sa.Connection, token: str) -> tuple[Task, str]:
+    task, tool = holder(connection, token)
+    if not is_live(task):
+        raise tokens.task_ended(task.id)
+    return task, tool
+
+
+def _complete(connection: sa.Connection, rows: Sequence[sa.Row[*tuple[Any, ...]]]) -> list[Task]:
+    if not rows:
+        return []
+    ids = [row.id for row in rows]
+    tools: dict[str, list[str]] = defaultdict(list)
+    params: dict[str, dict[str, str]] = defaultdict(dict)
+    for task, tool in connection.execute(task_tools.select().where(task_tools.c.task.in_(ids))):
+        tools[task].append(tool)
+    for task, name, value in connection.execute(task_params.select().where(task_params.c.task.in_(ids))):
+        params[task][name] = value
+    return [
+        Task.model_validate({**row._mapping, "tools": sorted(tools[row.id]), "params": params[row.id]})
+        for row in rows
+    ]

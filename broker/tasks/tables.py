@@ -1,0 +1,43 @@
+"""Tools and params have tables of their own, so that a key's scope is a condition in SQL."""
+
+import sqlalchemy as sa
+
+from keyhatch.broker.database import Serial, Timestamp, metadata
+
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("seq", Serial, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text),
+    sa.Column("labels", sa.JSON, nullable=False),
+    sa.Column("started_by", sa.Text, nullable=False),
+    sa.Column("started_at", Timestamp, nullable=False),
+    sa.Column("expires_at", Timestamp, nullable=False),
+    sa.Column("deadline", Timestamp, nullable=False),
+    sa.Column("ended_at", Timestamp),
+    sa.Column("end_reason", sa.Text),
+    sa.Column("end_event", sa.BigInteger),  # what each worker must acknowledge
+    sa.Column(
+        "wound_up", sa.Boolean, nullable=False, default=False
+    ),  # streams are cut, and the hooks have run
+    sa.Column("idempotency_key", sa.Text),
+    sa.Column("fingerprint", sa.Text, nullable=False),  # of the request, to tell a retry from a reused key
+    sa.UniqueConstraint("started_by", "idempotency_key"),
+    sa.Index(None, "state", "expires_at"),
+)
+task_tools = sa.Table(
+    "task_tools",
+    metadata,
+    sa.Column("task", sa.Text, sa.ForeignKey("tasks.id"), primary_key=True),
+    sa.Column("tool", sa.Text, primary_key=True),
+)
+task_params = sa.Table(
+    "task_params",
+    metadata,
+    sa.Column("task", sa.Text, sa.ForeignKey("tasks.id"), primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, nullable=False),
+)

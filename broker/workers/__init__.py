@@ -1,0 +1,1 @@
+"""The broker's end of the line to the proxy's workers."""

@@ -1,0 +1,43 @@
+"""The calls by which a worker stays current and learns whose token it has been shown."""
+
+from fastapi import APIRouter
+
+from keyhatch.broker import signing
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.policy import published_event
+from keyhatch.broker.protocol.keys import Role
+from keyhatch.broker.protocol.workers import (
+    Farewell,
+    News,
+    Nothing,
+    Poll,
+    SigningKeys,
+    TokenHolder,
+    TokenQuery,
+)
+from keyhatch.broker.tasks import store
+
+router = APIRouter(prefix="/v1/worker", tags=["worker"], dependencies=[requires(Role.PROXY)])
+
+
+@router.post("/events")
+async def poll_events(poll: Poll, broker: CurrentBroker) -> News:
+    return await broker.workers.poll(poll)
+
+
+@router.post("/leave")
+async def leave(farewell: Farewell, broker: CurrentBroker) -> Nothing:
+    await broker.workers.leave(farewell.worker)
+    return Nothing()
+
+
+@router.post("/signing-keys")
+async def list_signing_keys(broker: CurrentBroker) -> SigningKeys:
+    return SigningKeys(keys=await broker.database.reading(signing.public_keys))
+
+
+@router.post("/token")
+def look_up_token(query: TokenQuery, broker: CurrentBroker) -> TokenHolder:
+    with broker.database.read() as connection:
+        task, _ = store.holder(connection, query.token)
+        return TokenHolder(task=task, policy_event=published_event(connection))

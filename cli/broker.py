@@ -1,0 +1,19 @@
+"""`keyhatch broker`."""
+
+from keyhatch.cli.logs import start_logging
+from keyhatch.cli.options import ConfigOption, new_app
+from keyhatch.config.settings.loader import load_settings
+
+app = new_app()
+
+
+@app.command()
+def broker(config: ConfigOption = None) -> None:
+    """Run the broker alone. SIGHUP reloads the policy."""
+    import uvloop
+
+    from keyhatch.broker.server import run
+
+    settings = load_settings(config)
+    start_logging("broker")
+    uvloop.run(run(settings))

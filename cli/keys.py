@@ -1,0 +1,93 @@
+"""`keyhatch keys`."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from keyhatch.broker.client.calls import segment
+from keyhatch.broker.protocol.keys import CreatedKey, Key, KeyList, Role
+from keyhatch.broker.protocol.workers import Nothing
+from keyhatch.cli.connect import connect, moment, pairs
+from keyhatch.cli.options import ConfigOption, JsonOption, new_app
+from keyhatch.cli.output import print_json, print_table, say, warn
+
+app = new_app("Create, list and revoke API keys.")
+
+
+@app.command()
+def create(
+    role: Annotated[Role, typer.Option(help="What the key may do.")],
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Its name in the record.")] = None,
+    named: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The same, as an option.")
+    ] = None,
+    tool: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Confine it to tasks with only such tools.")
+    ] = None,
+    param: Annotated[
+        list[str] | None, typer.Option(metavar="K=PATTERN", help="Confine it to tasks with such a param.")
+    ] = None,
+    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="By default it never expires.")] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Create a key and print it. Only its hash is kept, so it cannot be shown again."""
+    if (name is None) == (named is None):
+        raise typer.BadParameter("give the key one name")
+    body = {"name": name or named, "role": role, "tools": tool, "params": pairs("--param", param), "ttl": ttl}
+    with connect(config) as client:
+        created = client.call("POST", "/v1/keys", CreatedKey, body)
+    if as_json:
+        print_json(created)
+    else:
+        warn(f"Created the {created.role} key {created.name}. It is shown only this once.")
+        say(created.key)
+
+
+@app.command("list")
+def list_(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """List the keys."""
+    keys: list[Key] = []
+    after: int | None = 0
+    with connect(config) as client:
+        while after is not None:
+            page = client.call("GET", "/v1/keys", KeyList, query={"after": after})
+            keys += page.keys
+            after = page.next
+    if as_json:
+        print_json(KeyList(keys=tuple(keys), next=None))
+    else:
+        rows = (
+            (k.name, k.role, _scope(k), _state(k), moment(k.created_at), moment(k.expires_at)) for k in keys
+        )
+        print_table(("NAME", "ROLE", "SCOPE", "STATE", "CREATED", "EXPIRES"), rows)
+
+
+@app.command()
+def revoke(name: str, as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Revoke a key at once. The tasks that it started go on."""
+    with connect(config) as client:
+        key = client.call("POST", f"/v1/keys/{segment(name)}/revoke", Key)
+    if as_json:
+        print_json(key)
+    else:
+        say(f"Revoked {key.name}.")
+
+
+@app.command("rotate-signing")
+def rotate_signing(config: ConfigOption = None) -> None:
+    """Sign new task tokens with a new key. Running tasks go on."""
+    with connect(config) as client:
+        client.call("POST", "/v1/signing-keys/rotate", Nothing)
+    say("New tasks are signed with a new key.")
+
+
+def _scope(key: Key) -> str:
+    return " ".join([*key.tools, *(f"{name}={pattern}" for name, pattern in key.params.items())]) or "all"
+
+
+def _state(key: Key) -> str:
+    if key.revoked_at:
+        return "revoked"
+    return "expired" if key.expires_at and key.expires_at <= datetime.now(UTC) else "active"

@@ -1,0 +1,176 @@
+"""`keyhatch task`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyhatch.broker.client import StartedTask, Task
+from keyhatch.broker.protocol.keys import Role
+from keyhatch.broker.protocol.tasks import TaskList, TaskState
+from keyhatch.cli.connect import client_for, connect, moment, pairs
+from keyhatch.cli.environment import Format, render, write_bundle
+from keyhatch.cli.options import ConfigOption, JsonOption, new_app
+from keyhatch.cli.output import print_json, print_table, say, warn
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings.loader import load_settings
+
+app = new_app("Start, show, renew and end tasks.")
+
+TaskId = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
+
+
+@app.command()
+def start(
+    tool: Annotated[list[str], typer.Option(metavar="NAME", help="A tool of the policy. May be repeated.")],
+    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="By default 15m.")] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="CIDR", help="Where the sandbox connects from, or `any`. By default loopback."),
+    ] = None,
+    param: Annotated[
+        list[str] | None, typer.Option(metavar="K=V", help="A value that a tool asks for.")
+    ] = None,
+    subject: Annotated[str | None, typer.Option(help="On whose behalf the task runs.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="K=V", help="A note for the record.")] = None,
+    form: Annotated[
+        Format, typer.Option("--format", help="Exports, a Docker env file or JSON.")
+    ] = Format.SHELL,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write the CA bundle. By default the state folder."),
+    ] = None,
+    ca_path: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the sandbox will find that file, if elsewhere.")
+    ] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Start a task, and print the environment for its sandbox."""
+    params, labels = pairs("--param", param), pairs("--label", label)
+    settings = load_settings(config)
+    bundle = (ca_file or settings.state_dir / "ca-bundle.pem").absolute()
+    with client_for(settings, Role.ORCHESTRATOR) as client:
+        task = client.start_task(
+            tool,
+            ttl=ttl,
+            source=source,
+            params=params,
+            subject=subject,
+            labels=labels,
+            ca_path=ca_path or bundle,
+        )
+        try:
+            write_bundle(bundle, task.ca_pem)
+            _print_started(task, tool[0], Format.JSON if as_json else form)
+        except BaseException:
+            client.end_task(task.id, "undelivered")
+            raise
+
+
+@app.command("list")
+def list_(
+    state: Annotated[TaskState | None, typer.Option(help="Only tasks in this state.")] = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only tasks with this tool.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Ended tasks too.")] = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """List the tasks that have not ended."""
+    states = [state] if state or everything else [TaskState.ACTIVE, TaskState.REVOKING]
+    with connect(config) as client:
+        found = {task.id: task for each in states for task in client.list_tasks(state=each, tool=tool)}
+    _print_list(TaskList(tasks=tuple(found.values())), as_json)
+
+
+@app.command()
+def show(task: TaskId, as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Show a task, and what became of its credentials."""
+    with connect(config) as client:
+        _print_task(client.get_task(task), as_json)
+
+
+@app.command()
+def renew(
+    task: TaskId,
+    ttl: Annotated[
+        str, typer.Option(metavar="DURATION", help="From now, up to the task's deadline.")
+    ] = "15m",
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Give a task more time. Its tokens stay the same."""
+    with connect(config) as client:
+        _print_task(client.renew_task(task, ttl), as_json)
+
+
+@app.command()
+def end(
+    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="The task's id.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="End every task.")] = False,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="End every task with this tool.")] = None,
+    reason: Annotated[str | None, typer.Option(metavar="WORD", help="For the record.")] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """End tasks: cut their streams and revoke their credentials. Exits 1 if a revocation is pending."""
+    if (task is not None) == (everything or tool is not None):
+        raise typer.BadParameter("give a task's id, or --all, or --tool NAME")
+    with connect(config) as client:
+        if task is not None:
+            ended = TaskList(tasks=(client.end_task(task, reason),))
+            _print_task(ended.tasks[0], as_json)
+        else:
+            ended = client.call(
+                "POST", "/v1/tasks/end", TaskList, {"all": tool is None, "tool": tool, "reason": reason}
+            )
+            _print_list(ended, as_json)
+    if left := [each.id for each in ended.tasks if each.state is not TaskState.ENDED]:
+        raise Problem(
+            f"Access has ended, but revocation is pending for {', '.join(left)}. The broker keeps trying."
+        )
+
+
+def _print_started(task: StartedTask, first: str, form: Format) -> None:
+    if form is Format.JSON:
+        print_json(task)
+        return
+    print(render(task, first, form), flush=True)
+    warn(f"Started {task.id}. It expires at {moment(task.expires_at)}.")
+    if len(task.tools) > 1:
+        warn(f"A process has one proxy, so only {first} is set. The other tools follow as comments.")
+
+
+def _print_list(found: TaskList, as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+    elif found.tasks:
+        print_table(
+            ("TASK", "STATE", "TOOLS", "SUBJECT", "STARTED", "EXPIRES"),
+            (
+                (t.id, t.state, ", ".join(t.tools), t.subject, moment(t.started_at), moment(t.expires_at))
+                for t in found.tasks
+            ),
+        )
+    else:
+        say("No tasks.")
+
+
+def _print_task(task: Task, as_json: bool) -> None:
+    if as_json:
+        print_json(task)
+        return
+    facts = [
+        ("state", task.state),
+        ("tools", ", ".join(task.tools)),
+        *(("param", f"{name}={value}") for name, value in task.params.items()),
+        *(("label", f"{name}={value}") for name, value in task.labels.items()),
+        ("subject", task.subject),
+        ("source", task.source),
+        ("started", f"{moment(task.started_at)} by {task.started_by}"),
+        ("ended", f"{moment(task.ended_at)} ({task.end_reason})")
+        if task.ended_at
+        else ("expires", f"{moment(task.expires_at)}, renewable until {moment(task.deadline)}"),
+        *(("credential", f"{c.name}: {c.state} {moment(c.expires_at)}".strip()) for c in task.credentials),
+    ]
+    print_table(("task", task.id), (fact for fact in facts if fact[1]))
