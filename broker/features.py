@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 
+from keyhatch.broker.allowance import routes as allowance
 from keyhatch.broker.core import Broker
 
-FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = ()
+FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = (
+    allowance.install,
+)

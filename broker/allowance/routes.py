@@ -1,0 +1,21 @@
+"""The one call by which workers draw on limits."""
+
+from fastapi import APIRouter, FastAPI
+
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.allowance import store
+from keyhatch.broker.core import Broker
+from keyhatch.broker.protocol.allowance import SETTLE_PATH, Claims, Shares
+from keyhatch.broker.protocol.keys import Role
+
+router = APIRouter(tags=["worker"], dependencies=[requires(Role.PROXY)])
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    app.include_router(router)
+    broker.tasks.on_closing(store.close_accounts)
+
+
+@router.post(SETTLE_PATH)
+async def settle_allowance(claims: Claims, broker: CurrentBroker) -> Shares:
+    return await broker.database.writing(store.settle_all, claims, broker.events)
