@@ -1,0 +1,137 @@
+"""Holds a request until someone approves exactly that request.
+
+The worker keeps no approvals. It asks the broker, which finds, creates or uses up the approval for the
+request's fingerprint in one transaction, so that of any number of racing copies only one goes. While the
+answer is "pending" the request waits, and asks again whenever one of its task's approvals changes.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from pydantic import BaseModel
+
+from keyhatch.addons.approvals.binding import Content, fingerprint, portray, scope
+from keyhatch.addons.approvals.room import Party, WaitingRoom
+from keyhatch.addons.identity import Caller, Identity
+from keyhatch.addons.link import Link
+from keyhatch.addons.wire import Exchange, Reply, ResponseHead
+from keyhatch.broker.protocol.approvals import (
+    ASK_PATH,
+    STATUS_PATH,
+    ApprovalsChanged,
+    ApprovalState,
+    ApprovalStatus,
+    Ask,
+    StatusQuery,
+)
+from keyhatch.config.git import parse_push
+from keyhatch.config.model import format_size
+from keyhatch.config.refusal import Code, Refusal, Refused, builtin
+from keyhatch.config.request import Request
+from keyhatch.config.settings.approvals import ApprovalsSettings
+from keyhatch.config.verdict import NeedsApproval
+
+LARGEST_BODY = 1_000_000
+PROBE_REPLY = Reply(ResponseHead(200, ((b"Content-Type", b"application/x-git-receive-pack-result"),), b"OK"))
+"""Before a large push git sends an empty one. It is answered here, so nothing unapproved ever leaves."""
+_ASK_AGAIN = 5.0  # even with no news, in case the broker was away when it came
+
+
+class Approvals:
+    def __init__(
+        self, link: Link, identity: Identity, mask: Callable[[str, str], str], settings: ApprovalsSettings
+    ) -> None:
+        self._link = link
+        self._mask = mask
+        self._hold = settings.hold.total_seconds()
+        self._room = WaitingRoom(settings.max_held)
+        link.on(ApprovalsChanged, lambda event: self._room.announce(event.task))
+
+    async def obtain(
+        self, caller: Caller, needed: NeedsApproval, request: Request, exchange: Exchange
+    ) -> str | None:
+        """The id of the approval under which the request may go, or None if `PROBE_REPLY` is to be sent."""
+        policy, length = self._link.policy.hash, exchange.head.length
+        with self._room.seat(
+            caller.task, LARGEST_BODY if length is None else min(length, LARGEST_BODY)
+        ) as party:
+            content = await _read(request, exchange)
+            if content is None:
+                return None
+            ask = Ask(
+                task=caller.task,
+                fingerprint=fingerprint(caller.tool, needed, request, content),
+                scope=scope(caller.tool, needed, policy),
+                request=portray(
+                    caller.tool, needed, request, content, lambda text: self._mask(text, caller.task)
+                ),
+            )
+            del content
+            status = await self._await_decision(party, ASK_PATH, ask)
+        if status.state is not ApprovalState.APPROVED:
+            raise Refused(_refusal(status, needed.rule))
+        return status.id
+
+    async def wait(self, caller: Caller, approval: str) -> ApprovalStatus:
+        """The state of one of the task's approvals, once it is decided or the hold has run out."""
+        with self._room.seat(caller.task, 0) as party:
+            return await self._await_decision(party, STATUS_PATH, StatusQuery(task=caller.task, id=approval))
+
+    async def _await_decision(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
+        deadline = monotonic() + self._hold
+        news = party.news  # taken before asking, so that a decision made meanwhile is not slept through
+        status = await self._call(party, path, question)
+        while status.state is ApprovalState.PENDING and (left := deadline - monotonic()) > 0:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), min(left, _ASK_AGAIN))
+            news = party.news
+            try:
+                status = await self._call(party, path, question)
+            except Refused as refused:
+                if refused.refusal.code is not Code.BROKER_UNAVAILABLE:
+                    raise
+        return status
+
+    async def _call(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
+        async with party.turn:
+            return await self._link.call(path, question, ApprovalStatus, repeatable=True)
+
+
+async def _read(request: Request, exchange: Exchange) -> Content | None:
+    encoded = request.header(b"content-encoding").lower() not in ("", "identity")
+    maybe_push = _is_push(request) and not encoded
+    if maybe_push or (exchange.head.length or 0) <= LARGEST_BODY:
+        body, complete = await exchange.peek(LARGEST_BODY + 1)
+        if maybe_push:
+            with suppress(ValueError):
+                push = parse_push(body)
+                if push.commands:
+                    return Content.of_push(push)
+                if complete and body == b"0000":
+                    return None
+        if complete and len(body) <= LARGEST_BODY:
+            return Content.of_body(body, encoded=encoded)
+    message = f"A request that needs approval may carry at most {format_size(LARGEST_BODY)}. Send less."
+    raise builtin(Code.BODY_TOO_LARGE, "approval-body", message)
+
+
+def _is_push(request: Request) -> bool:
+    return (
+        request.method == "POST"
+        and request.path.endswith("/git-receive-pack")
+        and request.header(b"content-type") == "application/x-git-receive-pack-request"
+    )
+
+
+def _refusal(status: ApprovalStatus, rule: str) -> Refusal:
+    if status.state is ApprovalState.PENDING:
+        message = (
+            f"This request needs approval, and {status.id} is waiting for a decision. Wait on"
+            f" http://keyhatch.internal/approvals/{status.id}, then send exactly the same request again."
+        )
+        return Refusal(Code.APPROVAL_PENDING, rule, message, approval=status.id)
+    reason = f' The approver wrote: "{status.reason}".' if status.reason else ""
+    message = f"This request was denied.{reason} Do not retry it or look for another way."
+    return Refusal(Code.APPROVAL_DENIED, rule, message, approval=status.id)

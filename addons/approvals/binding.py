@@ -1,0 +1,120 @@
+"""What exactly an approval covers, and how that is shown to the approver."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from hashlib import sha256
+
+from keyhatch.addons.wire import Headers
+from keyhatch.broker.protocol.approvals import HeldRequest
+from keyhatch.config.git import Push
+from keyhatch.config.request import Request
+from keyhatch.config.verdict import NeedsApproval
+
+LONGEST_PREVIEW = 16_000
+_LONGEST_HEADER, _MOST_HEADERS = 500, 64
+
+UNBOUND_HEADERS = frozenset(
+    {
+        # Framing, and the name that the URL already gives
+        b"connection",
+        b"content-length",
+        b"expect",
+        b"host",
+        b"transfer-encoding",
+        # Made anew by clients for each attempt
+        b"amz-sdk-invocation-id",
+        b"amz-sdk-request",
+        b"date",
+        b"idempotency-key",
+        b"sentry-trace",
+        b"traceparent",
+        b"tracestate",
+        b"x-amz-date",
+        b"x-amzn-trace-id",
+        b"x-request-id",
+        b"x-stainless-retry-count",
+        b"x-stripe-client-telemetry",
+    }
+)
+_NEVER_SHOWN = frozenset({b"authorization", b"cookie"})
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """The part of a body that an approval binds."""
+
+    data: bytes
+    text: str | None  # how it reads, if it can be read
+    size: int | None
+
+    @classmethod
+    def of_body(cls, body: bytes, *, encoded: bool) -> "Content":
+        try:
+            return cls(body, None if encoded and body else body.decode(), len(body))
+        except UnicodeDecodeError:
+            return cls(body, None, len(body))
+
+    @classmethod
+    def of_push(cls, push: Push) -> "Content":
+        """The commands name each commit by its hash, so they settle the outcome however the pack is built."""
+        lines = [f"{it.ref}: {_change(it.old, it.new)}" for it in push.commands]
+        lines += [f"option: {option}" for option in push.options]
+        return cls(push.raw, "\n".join(lines), None)
+
+
+def fingerprint(tool: str, needed: NeedsApproval, request: Request, content: Content) -> str:
+    headers = [(name.hex(), value.hex()) for name, value in _bound_headers(needed, request)]
+    body = sha256(content.data).hexdigest(), content.size
+    return _digest(
+        tool, needed.allow.action, needed.allow.credential, request.method, request.url, headers, body
+    )
+
+
+def scope(tool: str, needed: NeedsApproval, policy: str) -> str:
+    """The policy's hash is part of it, because after an edit the same name may stand for a wider rule."""
+    return _digest(tool, needed.rule, sorted(needed.allow.rules), policy)
+
+
+def portray(
+    tool: str, needed: NeedsApproval, request: Request, content: Content, mask: Callable[[str], str]
+) -> HeldRequest:
+    """Text is masked before it is cut, or the front half of a secret would no longer be recognised."""
+    fields = _bound_headers(needed, request)
+    headers = [(mask(name.decode("latin-1")), _shown(name, value, mask)) for name, value in fields]
+    shown = [(name[:_LONGEST_HEADER], value[:_LONGEST_HEADER]) for name, value in headers[:_MOST_HEADERS]]
+    preview = mask(content.text or "")
+    return HeldRequest(
+        tool=tool,
+        rule=needed.rule,
+        action=needed.allow.action,
+        operation=needed.allow.operation and mask(needed.allow.operation),
+        method=request.method,
+        url=mask(request.url),
+        headers=shown,
+        preview=preview[:LONGEST_PREVIEW],
+        truncated=content.text is None or len(preview) > LONGEST_PREVIEW or shown != headers,
+        body_size=content.size,
+    )
+
+
+def _bound_headers(needed: NeedsApproval, request: Request) -> Headers:
+    # Where a credential is attached, the sandbox's own Authorization never leaves, and a signer changes it
+    # for each attempt. Anywhere else it decides whose account is acted on.
+    unbound = UNBOUND_HEADERS | {b"authorization"} if needed.allow.credential else UNBOUND_HEADERS
+    fields = ((name.lower(), value) for name, value in request.headers)
+    return tuple(sorted((field for field in fields if field[0] not in unbound), key=lambda field: field[0]))
+
+
+def _shown(name: bytes, value: bytes, mask: Callable[[str], str]) -> str:
+    return "(hidden)" if name in _NEVER_SHOWN else mask(value.decode(errors="backslashreplace"))
+
+
+def _change(old: str, new: str) -> str:
+    if not new.strip("0"):
+        return f"delete (was {old})"
+    return f"update {old} to {new}" if old.strip("0") else f"create at {new}"
+
+
+def _digest(*parts: object) -> str:
+    return sha256(json.dumps(parts).encode()).hexdigest()
