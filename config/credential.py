@@ -180,6 +180,13 @@ class Exchange(Model):
         _one_of(self, "oauth2", "github_app")
         return self
 
+    @property
+    def fields(self) -> frozenset[str]:
+        """The fields that the secret must have."""
+        if self.oauth2:
+            return blanks(self.oauth2.client_id, self.oauth2.client_secret)
+        return blanks(self.github_app.app_id, self.github_app.private_key) if self.github_app else frozenset()
+
 
 class Basic(Model):
     username: Template
@@ -244,6 +251,10 @@ class Credential(Model):
             raise ValueError('a credential cannot go to "*": name its hosts')
         if (only := self._only_field()) and self.inject.fields != {only}:
             raise ValueError(f"this source gives one field, so inject can use only {{{only}}}")
+        if self.exchange and not self.vault and self.exchange.fields != {"value"}:
+            raise ValueError(
+                "this source gives one field, so write the exchange's secret as {value}, and its id out"
+            )
         if self.exchange and self.vault and not self.vault.kv:
             raise ValueError("an exchange starts from a static secret: use kv, from_env or from_file")
         if not self.secret_fields(self.inject.fields):

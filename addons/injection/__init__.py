@@ -1,0 +1,61 @@
+"""Where a credential goes in a request. That place is overwritten, and no other is touched."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from urllib.parse import quote, unquote_to_bytes
+
+from keyhatch.addons.injection import sigv4
+from keyhatch.addons.wire import Exchange, RequestHead, without
+from keyhatch.config.credential import Basic, Credential, Inject, fill
+from keyhatch.config.secret import Secret
+
+type Injector = Callable[[Mapping[str, str]], RequestHead]
+
+
+async def prepare(inject: Inject, head: RequestHead, exchange: Exchange) -> Injector:
+    """All that can be done without the secret. Raises `Refused`."""
+    if inject.aws_sigv4:
+        return await sigv4.prepare(inject.aws_sigv4, head, exchange)
+    return partial(_inject, inject, head)
+
+
+def secrets(credential: Credential, fields: Mapping[str, Secret]) -> list[Secret]:
+    """What an origin must not be able to echo."""
+    found = [fields[name] for name in credential.secret_fields(fields) if name in fields]
+    if (basic := credential.inject.basic) and credential.inject.fields <= fields.keys():
+        found.append(Secret(_basic(basic, {name: value.reveal() for name, value in fields.items()})))
+    return found
+
+
+def _inject(inject: Inject, head: RequestHead, fields: Mapping[str, str]) -> RequestHead:
+    if inject.basic:
+        return _with_header(head, "Authorization", f"Basic {_basic(inject.basic, fields)}")
+    value = fill(inject.value or "", fields)
+    if inject.header:
+        return _with_header(head, inject.header, value)
+    return _with_parameter(head, inject.query or "", value)
+
+
+def _basic(basic: Basic, fields: Mapping[str, str]) -> str:
+    return base64.b64encode(
+        f"{fill(basic.username, fields)}:{fill(basic.password, fields)}".encode()
+    ).decode()
+
+
+def _with_header(head: RequestHead, name: str, value: str) -> RequestHead:
+    others = without(head.headers, frozenset({name.lower().encode()}))
+    return replace(head, headers=(*others, (name.encode(), value.strip().encode())))
+
+
+def _with_parameter(head: RequestHead, name: str, value: str) -> RequestHead:
+    """The others stay as they were written. Ours goes first, where no stray `#` or `%` can swallow it."""
+    path, _, query = head.target.partition(b"?")
+    pairs = query.split(b"&") if query else []
+    others = [
+        pair for pair in pairs if unquote_to_bytes(pair.partition(b"=")[0]).lower() != name.lower().encode()
+    ]
+    return replace(
+        head, target=path + b"?" + b"&".join([f"{name}={quote(value, safe='')}".encode(), *others])
+    )

@@ -1,0 +1,134 @@
+"""Whether Vault is set up for a policy, found out by trying: each credential is minted once and revoked."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+
+from keyhatch.broker.credentials import sources
+from keyhatch.broker.credentials.sources import Obtained
+from keyhatch.broker.credentials.states import State
+from keyhatch.broker.protocol.credentials import Check, Diagnosis
+from keyhatch.broker.vault.client import SET_UP, TaskToken, Vault
+from keyhatch.broker.vault.paths import KvMount, lease_prefix
+from keyhatch.broker.vault.plan import AclPolicy, Plan, TokenRole, Use, uses
+from keyhatch.broker.vault.transport import VaultError
+from keyhatch.config.credential import Credential
+from keyhatch.config.model import format_duration
+from keyhatch.config.policy import Policy
+from keyhatch.config.problem import Problem
+
+_TRIAL = "keyhatch-doctor"  # in place of a task, a tool and a lease
+_TRIAL_TTL = 30
+
+
+def diagnose(vault: Vault, policy: Policy, params: Mapping[str, str]) -> Diagnosis:
+    settings = vault.settings
+    try:
+        found = vault.as_broker("GET", "auth/token/lookup-self", None, settings.login_namespace)
+    except VaultError as error:
+        fix = "Check that Vault is up and unsealed, and then vault.address and vault.auth in the settings"
+        return Diagnosis(checks=(Check(subject="login", status="failed", finding=str(error), fix=fix),))
+    mounts: dict[str, KvMount] = {}
+    trials = {
+        use.name: list(_Trial(vault, use, policy.credentials[use.name], params).run(mounts))
+        for use in uses(policy, settings)
+    }
+    plan = Plan.of(policy, settings, mounts)
+    held = {*(found.field("policies") or ()), *(found.field("identity_policies") or ())}
+    checks = [_login(held, plan.broker.name), _drift(vault, "broker", plan.broker)]
+    for name, items in plan.credentials.items():
+        checks += [*(_drift(vault, name, item) for item in items), *trials[name]]
+    return Diagnosis(checks=tuple(checks))
+
+
+def _login(held: set[str], needed: str) -> Check:
+    finding, fix = f"logged in, with the policies {', '.join(sorted(held))}", f"Give the login only {needed}"
+    if held - {"default"} == {needed}:
+        return Check(subject="login", status="ok", finding=finding)
+    return Check(subject="login", status="failed" if "root" in held else "warning", finding=finding, fix=fix)
+
+
+def _drift(vault: Vault, subject: str, item: AclPolicy | TokenRole) -> Check:
+    what = f"the {'role' if isinstance(item, TokenRole) else 'policy'} {item.name}"
+    try:
+        stored = vault.as_broker("GET", item.path, None, item.namespace)
+    except VaultError as error:
+        return Check(subject=subject, status="failed", finding=f"cannot read {what}: {error}", fix=SET_UP)
+    if changed := [key for key, value in item.body.items() if _plain(stored.field(key)) != _plain(value)]:
+        finding = f"{what} has drifted" + (f" in {', '.join(changed)}" if isinstance(item, TokenRole) else "")
+        return Check(subject=subject, status="failed", finding=finding, fix=SET_UP)
+    return Check(subject=subject, status="ok", finding=f"{what} is as planned")
+
+
+def _plain(value: object) -> object:
+    """Vault leaves out what is empty, and trims text."""
+    return (value.strip() if isinstance(value, str) else value) or None
+
+
+class _Trial:
+    def __init__(self, vault: Vault, use: Use, credential: Credential, params: Mapping[str, str]) -> None:
+        self._vault = vault
+        self._use = use
+        self._credential = credential
+        self._params = params
+
+    def run(self, mounts: dict[str, KvMount]) -> Iterator[Check]:
+        """Adds the credential's KV mount to `mounts`."""
+        vault, use = self._vault, self._use
+        try:
+            vault.rehearse_revocation(use.source, use.role.namespace)
+            token = vault.create_token(use.role, _TRIAL_TTL, task=_TRIAL, tool=_TRIAL, subject=None)
+            try:
+                self._renew(token)
+                yield self._check("ok", "the broker can create, renew and revoke for it")
+                if use.source.kv:
+                    mounts[use.name] = vault.find_mount(token, use.source.kv.partition("{")[0])
+                yield from self._read(token)
+            finally:
+                vault.revoke_token(token.accessor, token.namespace, _TRIAL)
+        except Problem as problem:
+            denied = isinstance(problem, VaultError) and (
+                problem.status == 403 or "unknown role" in str(problem)
+            )
+            fix = SET_UP if denied else f"Check the secret or engine behind `{use.source}`"
+            yield self._check("failed", str(problem), fix)
+
+    def _renew(self, token: TaskToken) -> None:
+        self._vault.renew_token(token, _TRIAL_TTL)
+        try:
+            if prefix := lease_prefix(self._use.source):
+                self._vault.renew_lease(token, prefix + _TRIAL, _TRIAL_TTL)
+        except VaultError as error:
+            if error.status != 400:  # no such lease, which Vault says only to those who may renew it
+                raise
+
+    def _read(self, token: TaskToken) -> Iterator[Check]:
+        source = self._use.source
+        if source.params and all(tool.unfit_param(self._params) for tool in self._use.tools):
+            example = " ".join(f"--param {name}=VALUE" for name in sorted(self._use.tools[0].params))
+            yield self._check("not checked", "the secret depends on a task's params", f"Pass {example}")
+            return
+        obtained = sources.from_vault(self._vault, token, source, self._params)
+        if obtained.lease_id:
+            self._vault.revoke_lease(obtained.lease_id, token.namespace, _TRIAL)
+        if self._credential.exchange:
+            sources.require(obtained.fields, self._credential.exchange.fields)
+        else:
+            sources.attached_fields(self._credential, obtained.fields)
+        yield self._check("ok", f"`{source}` gives the fields that are needed")
+        yield from self._lifetime(obtained)
+
+    def _lifetime(self, obtained: Obtained) -> Iterator[Check]:
+        longest = _duration(self._use.max_ttl)
+        if obtained.ttl and obtained.ttl > self._use.max_ttl:
+            risk = "nothing can revoke it" if obtained.outcome is State.EXPIRES else "a lost lease would too"
+            finding = (
+                f"the engine grants {_duration(obtained.ttl)}, which outlasts its longest task, and {risk}"
+            )
+            yield self._check("warning", finding, f"Set the TTL of the engine's role to {longest} or less")
+
+    def _check(self, status: str, finding: str, fix: str | None = None) -> Check:
+        return Check(subject=self._use.name, status=status, finding=finding, fix=fix)
+
+
+def _duration(seconds: float) -> str:
+    return format_duration(timedelta(seconds=seconds))

@@ -1,0 +1,101 @@
+"""HTTPS to those who issue tokens, with the proxy's trust and routes."""
+
+import re
+import ssl
+from collections.abc import Mapping
+from functools import cached_property
+
+import certifi
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings.proxy import ProxySettings
+from keyhatch.config.settings.values import Endpoint
+
+_LONGEST_ANSWER = 1024 * 1024
+# A provider's own words may quote the request, so only an error code of RFC 6749 or RFC 7009 is repeated.
+_OAUTH_ERROR = re.compile(rb'"error" ?: ?"((?:invalid|unauthorized|unsupported)_[a-z_]{1,16})"')
+
+
+class ProviderError(Problem):
+    def __init__(self, message: str, *, in_doubt: bool = False) -> None:
+        super().__init__(message)
+        self.in_doubt = in_doubt  # a token may have been issued, and only the answer lost
+
+
+class Irrevocable(Exception):
+    """The provider does not revoke access tokens (RFC 7009 section 2.2.1)."""
+
+
+class Providers:
+    def __init__(self, settings: ProxySettings, timeout: float) -> None:
+        self._settings = settings
+        self._timeout = timeout
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=certifi.where())
+        for path in self._settings.upstream_ca:
+            context.load_verify_locations(path)
+        return context
+
+    def ask[T: BaseModel](
+        self,
+        answer: type[T],
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        *,
+        form: Mapping[str, str] | None = None,
+        json: object = None,
+    ) -> T:
+        status, body = self._send(httpx.Request(method, url, headers=headers, data=form, json=json))
+        if status >= 300:
+            raise _rejected(method, url, status, body)
+        try:
+            return answer.model_validate_json(body)
+        except ValidationError:
+            raise ProviderError(f"{method} {url}: unexpected answer", in_doubt=method != "GET") from None
+
+    def revoke(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        *,
+        form: Mapping[str, str] | None = None,
+        gone: int | None = None,
+    ) -> None:
+        """`gone` is the status with which this provider says that the token is already dead."""
+        status, body = self._send(httpx.Request(method, url, headers=headers, data=form))
+        if status == 400 and b"unsupported_token_type" in body:
+            raise Irrevocable
+        if status >= 300 and status != gone:
+            raise _rejected(method, url, status, body)
+
+    def _send(self, request: httpx.Request) -> tuple[int, bytes]:
+        what = f"{request.method} {request.url}"
+        request.headers["User-Agent"] = "keyhatch"  # GitHub refuses a request without one
+        request.extensions["timeout"] = httpx.Timeout(self._timeout).as_dict()
+        if other := self._settings.connect_to.get(Endpoint(request.url.host, request.url.port or 443)):
+            request.extensions["sni_hostname"] = request.url.host
+            request.url = request.url.copy_with(host=other.host, port=other.port)
+        try:
+            with httpx.HTTPTransport(verify=self._trust, trust_env=False) as transport:
+                response, body = transport.handle_request(request), b""
+                for chunk in response.iter_raw():
+                    if len(body := body + chunk) > _LONGEST_ANSWER:
+                        raise ProviderError(f"{what}: the answer is too long", in_doubt=True)
+                return response.status_code, body
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise ProviderError(f"{what}: cannot connect ({error})") from None
+        except httpx.HTTPError as error:
+            raise ProviderError(f"{what}: {type(error).__name__}", in_doubt=request.method != "GET") from None
+
+
+def _rejected(method: str, url: str, status: int, body: bytes) -> ProviderError:
+    code = _OAUTH_ERROR.search(body)
+    reason = f" ({code[1].decode()})" if code else ""
+    in_doubt = method != "GET" and status in {502, 504}
+    return ProviderError(f"{method} {url}: the provider answered {status}{reason}", in_doubt=in_doubt)

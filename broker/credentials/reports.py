@@ -1,0 +1,61 @@
+"""What the ledger says to those outside it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import sqlalchemy as sa
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from keyhatch.broker.credentials.states import OPEN, State, reported
+from keyhatch.broker.credentials.tables import leases
+from keyhatch.broker.database import Database, now
+from keyhatch.broker.paging import Page
+from keyhatch.broker.protocol.credentials import Lease, LeaseList
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.protocol.tasks import CredentialStatus
+from keyhatch.broker.tasks.scope import within
+
+_EXPIRES_AT = sa.case((leases.c.state == State.EXPIRES, leases.c.expires_at))
+
+
+def of_tasks(connection: sa.Connection, tasks: Sequence[str]) -> dict[str, list[CredentialStatus]]:
+    """A mint that has given nothing, so far or in the end, is left out."""
+    query = sa.select(leases.c.task, leases.c.credential, leases.c.state, _EXPIRES_AT).order_by(leases.c.id)
+    query = query.where(leases.c.task.in_(tasks), leases.c.state.not_in((State.MINTING, State.FAILED)))
+    report = defaultdict(list)
+    for task, name, state, expires_at in connection.execute(query):
+        report[task].append(CredentialStatus(name=name, state=reported(State(state)), expires_at=expires_at))
+    return report
+
+
+def listed(connection: sa.Connection, key: Key, page: Page, task: str | None, everything: bool) -> LeaseList:
+    """By default those that may still be alive."""
+    unexpired = (leases.c.state == State.EXPIRES) & (leases.c.expires_at > now())
+    alive = leases.c.state.in_((*OPEN, State.UNCONFIRMED)) | unexpired
+    query = leases.select().where(within(key, leases.c.task), sa.true() if everything else alive)
+    rows, following = page.fetch(
+        connection, query.where(leases.c.task == task) if task else query, leases.c.id
+    )
+    found = (Lease.model_validate({**row._mapping, "state": reported(State(row.state))}) for row in rows)
+    return LeaseList(leases=tuple(found), next=following)
+
+
+class LeaseGauge(Collector):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def describe(self) -> Iterator[GaugeMetricFamily]:
+        yield GaugeMetricFamily(
+            "keyhatch_leases", "Leases in each state, over all brokers.", labels=["state"]
+        )
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        states = (*OPEN, State.UNCONFIRMED)
+        query = sa.select(leases.c.state, sa.func.count()).where(leases.c.state.in_(states))
+        with self._database.read() as connection:
+            counts = {row[0]: row[1] for row in connection.execute(query.group_by(leases.c.state))}
+        for gauge in self.describe():
+            for state in states:
+                gauge.add_metric([state], counts.get(state, 0))
+            yield gauge

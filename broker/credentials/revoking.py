@@ -1,0 +1,133 @@
+"""The end of a lease. Every step can be repeated, by any broker, until Vault confirms it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from keyhatch.broker.background import Background
+from keyhatch.broker.credentials import ledger
+from keyhatch.broker.credentials.lanes import Lanes
+from keyhatch.broker.credentials.ledger import Lease, Ledger
+from keyhatch.broker.credentials.providers import Irrevocable
+from keyhatch.broker.credentials.states import OUTCOMES, State
+from keyhatch.broker.database import Database
+from keyhatch.broker.vault.client import Vault, configured
+from keyhatch.config.problem import Problem
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 10.0  # seconds for which the end of a task waits for its leases
+_MOST_AT_ONCE = 2000
+
+
+class Revoker:
+    def __init__(
+        self, database: Database, ledger: Ledger, vault: Vault | None, background: Background
+    ) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._vault = vault
+        self._background = background
+        self._busy: set[int] = set()
+        self._at_provider: dict[int, Callable[[], None]] = {}
+        self.lanes = Lanes("revoke")
+
+    @property
+    def idle(self) -> bool:
+        return not (self._busy or self._at_provider)
+
+    @contextmanager
+    def working_on(self, lease: int) -> Iterator[None]:
+        """Keep this broker's own sweep away from it."""
+        self._busy.add(lease)
+        try:
+            yield
+        finally:
+            self._busy.discard(lease)
+
+    def remember(self, lease: int, revoke: Callable[[], None]) -> None:
+        """How to revoke an exchanged token. That takes its value, so it cannot go in the ledger."""
+        self._at_provider[lease] = revoke
+
+    async def end(self, task: str) -> None:
+        """Returns when each of the task's leases has been tried. Raises if one is still being minted."""
+        deadline, pause = time.monotonic() + _PATIENCE, 0.01
+        if not await self._database.reading(ledger.open_states, task):
+            return
+        if attempts := self._start(await self._database.writing(self._ledger.recall, task)):
+            await asyncio.wait(attempts, timeout=_PATIENCE)
+        # A mint in flight undoes itself. Revoking its token from here could overtake the read, and leak.
+        while (states := await self._database.reading(ledger.open_states, task)) - {State.PENDING}:
+            if time.monotonic() > deadline:
+                if State.MINTING in states:
+                    raise Problem(f"Vault has not yet answered a read for the task {task}")
+                return
+            await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+
+    async def sweep(self, fingerprints: Collection[str]) -> None:
+        """Take up what has lapsed, what is due for another attempt, and what a dead broker has left."""
+        busy = frozenset(self._busy)
+        if len(busy) < _MOST_AT_ONCE and await self._database.reading(self._ledger.due, fingerprints, busy):
+            self._start(await self._database.writing(self._ledger.claim_due, fingerprints, busy))
+
+    async def forget_settled(self) -> None:
+        """Another broker may have settled one of ours while this one was out of touch."""
+        if held := list(self._at_provider):
+            for lease in await self._database.reading(ledger.among, held, *OUTCOMES):
+                if lease not in self._busy:
+                    self._at_provider.pop(lease, None)
+
+    def revoke(self, lease: Lease) -> None:
+        """It blocks. The token goes even if the lease will not, so that it can borrow no more."""
+        outcome, errors = lease.undoing.outcome, []
+        try:
+            outcome = self._revoke_at_provider(lease)
+        except Problem as problem:
+            errors.append(str(problem))
+        for step in self._steps_in_vault(lease):
+            try:
+                step()
+            except Problem as problem:
+                errors.append(str(problem))
+        with self._database.write() as connection:
+            if errors:
+                self._ledger.postpone(connection, lease, errors[0])
+            else:
+                self._ledger.settle(connection, lease, outcome)
+        if errors:
+            log.warning("%s of the task %s is not yet revoked: %s", lease.credential, lease.task, errors[0])
+        else:
+            self._at_provider.pop(lease.id, None)
+
+    def _revoke_at_provider(self, lease: Lease) -> State:
+        if not lease.exchanged or lease.undoing.outcome is not State.REVOKED:
+            return lease.undoing.outcome
+        if lease.id not in self._at_provider:
+            return State.EXPIRES
+        try:
+            self._at_provider[lease.id]()
+        except Irrevocable:
+            return State.EXPIRES
+        self._at_provider[lease.id] = lambda: None  # done, even if the steps in Vault must be tried again
+        return State.REVOKED
+
+    def _steps_in_vault(self, lease: Lease) -> Iterator[Callable[[], None]]:
+        def step(revoke: Callable[[Vault, str, str, str], None], what: str) -> None:
+            revoke(configured(self._vault), what, lease.namespace or "", lease.task)
+
+        if lease.undoing.lease_id:
+            yield partial(step, Vault.revoke_lease, lease.undoing.lease_id)
+        if lease.undoing.accessor:
+            yield partial(step, Vault.revoke_token, lease.undoing.accessor)
+
+    def _start(self, claimed: Collection[Lease]) -> list[asyncio.Task[None]]:
+        fresh = [lease for lease in claimed if lease.id not in self._busy]
+        self._busy.update(lease.id for lease in fresh)
+        return [self._background.spawn(self._attempt(lease)) for lease in fresh]
+
+    async def _attempt(self, lease: Lease) -> None:
+        with self.working_on(lease.id):
+            await self.lanes.run(lease.credential, self.revoke, lease)

@@ -1,0 +1,59 @@
+"""Credentials' place in the broker: routes, loops and hooks."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, FastAPI
+
+from keyhatch.broker.access import requires
+from keyhatch.broker.core import Broker
+from keyhatch.broker.credentials import reports
+from keyhatch.broker.credentials.doctor import diagnose
+from keyhatch.broker.credentials.service import CredentialService
+from keyhatch.broker.errors import ApiError
+from keyhatch.broker.paging import Paged
+from keyhatch.broker.protocol.credentials import BORROW, Borrowed, Borrowing, Diagnosis, LeaseList, Trial
+from keyhatch.broker.protocol.keys import Key, Role
+from keyhatch.broker.protocol.tasks import TaskEnded
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    service = CredentialService(broker)
+    app.include_router(_router(broker, service))
+    broker.during(service.running())
+    broker.every(0.25, service.upkeep)
+    broker.every(0.5, service.sweep)
+    broker.every(1, service.beat)
+    broker.every(1, service.keep_login)
+    broker.every(60, service.revoker.forget_settled)
+    broker.events.on(TaskEnded, lambda event: service.lender.forget(event.task))
+    broker.policy.on_change(lambda _, new: service.check_vault(new))
+    broker.tasks.on_end(service.revoker.end)
+    broker.tasks.report_credentials(reports.of_tasks)
+    broker.metrics.register(reports.LeaseGauge(broker.database))
+
+
+def _router(broker: Broker, service: CredentialService) -> APIRouter:
+    router = APIRouter(tags=["credentials"])
+
+    @router.post(BORROW, dependencies=[requires(Role.PROXY)])
+    async def borrow_credential(borrowing: Borrowing) -> Borrowed:
+        """The value of a credential, for a worker that shows a live task's token."""
+        return await service.borrow(borrowing.token, borrowing.credential)
+
+    @router.get("/v1/leases")
+    async def list_leases(
+        key: Annotated[Key, requires(Role.AUDITOR)], page: Paged, task: str | None = None, all: bool = False
+    ) -> LeaseList:
+        """Leases that are or may be alive. With `all`, also those that are known to be over."""
+        return await broker.database.reading(reports.listed, key, page, task, all)
+
+    @router.post("/v1/vault/doctor", dependencies=[requires(Role.ADMIN, teams=False)])
+    async def diagnose_vault(trial: Trial) -> Diagnosis:
+        """Check Vault with this broker's own login. Each credential is minted once and revoked."""
+        if service.vault is None:
+            raise ApiError(409, "no_vault", "this broker's settings have no vault section")
+        return await service.lender.minting.run(
+            "", diagnose, service.vault, broker.policy.current, trial.params
+        )
+
+    return router

@@ -1,0 +1,125 @@
+"""What each kind of source gives, and how that comes to an end."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from keyhatch.broker.credentials.states import State
+from keyhatch.broker.vault.client import TaskToken, Vault
+from keyhatch.broker.vault.transport import Answer
+from keyhatch.config.credential import Credential, VaultSource, fill
+from keyhatch.config.problem import Problem
+from keyhatch.config.secret import Secret
+
+LONGEST_SECRET = 64 * 1024
+_SESSION_TOKEN = "session_token"
+
+
+@dataclass(frozen=True, slots=True)
+class Obtained:
+    fields: Mapping[str, Secret]
+    outcome: State
+    ttl: float | None = None
+    lease_id: str | None = None
+    renewable: bool = False
+    revoke: Callable[[], None] | None = field(default=None, repr=False)  # an exchanged token, at its provider
+
+    @property
+    def static(self) -> bool:
+        return self.outcome is State.WITHDRAWN
+
+
+def outcome_if_lost(source: VaultSource) -> State:
+    """What can be said if the token is revoked and the answer to its read was never seen."""
+    if source.kv or source.token:
+        return State.WITHDRAWN if source.kv else State.REVOKED
+    return State.UNCONFIRMED if source.revocable else State.EXPIRES
+
+
+def from_vault(vault: Vault, token: TaskToken, source: VaultSource, params: Mapping[str, str]) -> Obtained:
+    if source.path is None:
+        return Obtained({"token": token.value}, State.REVOKED)
+    path = fill(source.path, params)
+    if source.kv:
+        return Obtained(_fields(vault.read_kv(token, path)), State.WITHDRAWN)
+    if source.read:
+        return _leased(vault.as_task(token, "GET", path), source)
+    data = {key: _filled(value, params) for key, value in source.data.items()}
+    return _leased(vault.as_task(token, "POST", path, data), source)
+
+
+def from_this_machine(credential: Credential, params: Mapping[str, str], folder: Path) -> Obtained:
+    if credential.from_file:
+        value = _read(folder / fill(credential.from_file, params))
+    elif (value := os.environ.get(credential.from_env or "", "")).strip() == "":
+        raise Problem(f"{credential.from_env} is not set in the broker's environment")
+    return Obtained({"value": Secret(value.strip())}, State.WITHDRAWN)
+
+
+def require(fields: Mapping[str, Secret], names: frozenset[str]) -> dict[str, str]:
+    if missing := sorted(names - fields.keys()):
+        has = ", ".join(sorted(fields)) or "none"
+        raise Problem(f"the secret has no field {missing[0]}, or it is empty. Its fields are: {has}")
+    return {name: fields[name].reveal() for name in names}
+
+
+def attached_fields(credential: Credential, fields: Mapping[str, Secret]) -> dict[str, Secret]:
+    """Those that the proxy needs. The rest of the secret stays here."""
+    names = credential.inject.fields
+    if credential.inject.aws_sigv4 and _SESSION_TOKEN in fields:
+        names |= {_SESSION_TOKEN}
+    for name, value in require(fields, names).items():
+        if not value.isprintable() or len(value) > LONGEST_SECRET:
+            raise Problem(f"the field {name} must be one line of at most {LONGEST_SECRET} characters")
+    return {name: fields[name] for name in names}
+
+
+def _leased(answer: Answer, source: VaultSource) -> Obtained:
+    fields, lease_id = _fields(answer), answer.lease_id or None
+    # AWS STS has a lease whose revocation does nothing. A GCP access token has none, but a time to live.
+    sts = lease_id and {"access_key", _SESSION_TOKEN} <= fields.keys()
+    gcp = {"token_ttl", "expires_at_seconds"} <= fields.keys()
+    if lease_id and source.revocable and not sts:
+        return Obtained(fields, State.REVOKED, answer.lease_duration or None, lease_id, answer.renewable)
+    if source.read and source.revocable and not (lease_id or gcp):
+        return Obtained(fields, State.WITHDRAWN)
+    stated = (answer.field("token_ttl"), answer.field("ttl"), answer.lease_duration)
+    return Obtained(fields, State.EXPIRES, next((t for t in stated if t and type(t) is int), None), lease_id)
+
+
+def _fields(answer: Answer) -> dict[str, Secret]:
+    """`vault kv put token=@file` keeps the file's last newline, which is no part of the secret."""
+    texts = {
+        name: str(value).rstrip("\r\n")
+        for name, value in (answer.data or {}).items()
+        if type(value) in (str, int)
+    }
+    fields = {name: Secret(text) for name, text in texts.items() if text}
+    if "security_token" in fields:  # the AWS engine's name for it before Vault 1.16
+        fields.setdefault(_SESSION_TOKEN, fields["security_token"])
+    return fields
+
+
+def _filled(value: JsonValue, params: Mapping[str, str]) -> JsonValue:
+    if isinstance(value, list):
+        return [_filled(item, params) for item in value]
+    if isinstance(value, dict):
+        return {key: _filled(item, params) for key, item in value.items()}
+    return fill(value, params) if isinstance(value, str) else value
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LONGEST_SECRET + 1)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise Problem(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise Problem(f"{path} is not text") from None
+    if len(data) > LONGEST_SECRET or not text.strip():
+        raise Problem(f"{path} must hold a secret of at most {LONGEST_SECRET} bytes")
+    return text

@@ -1,0 +1,140 @@
+"""The calls that the broker makes to Vault."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from keyhatch.broker.vault.login import Login
+from keyhatch.broker.vault.paths import KvMount, Role, lease_prefix
+from keyhatch.broker.vault.transport import Answer, Transport, VaultError
+from keyhatch.config.credential import VaultSource
+from keyhatch.config.problem import Problem
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings.vault import VaultSettings
+
+SET_UP = "Run `keyhatch vault setup --apply`"
+_NOTHING = "keyhatch-probe"  # names no token and no lease
+
+
+@dataclass(frozen=True, slots=True)
+class TaskToken:
+    """An orphan token, made for one task's use of one credential."""
+
+    value: Secret
+    accessor: str
+    ttl: int
+    namespace: str
+    task: str
+
+
+class Vault:
+    """Each method raises `VaultError`. A TTL is a request; what Vault granted is returned."""
+
+    def __init__(self, settings: VaultSettings) -> None:
+        self.settings = settings
+        self._transport = Transport(settings)
+        self._rehearsed: set[tuple[str | None, str]] = set()
+        self.login = Login(self._transport)
+
+    def close(self) -> None:
+        self.login.close()
+        self._transport.close()
+
+    def role(self, credential: str, source: VaultSource) -> Role:
+        return Role.of(credential, source, self.settings)
+
+    def create_token(self, role: Role, ttl: float, *, task: str, tool: str, subject: str | None) -> TaskToken:
+        body = {
+            "policies": role.policies,
+            "ttl": _seconds(ttl),
+            "display_name": f"{self.settings.prefix}-{tool}",
+            "meta": {"task": task, "tool": tool, "subject": subject or ""},
+        }
+        auth = self.as_broker("POST", f"auth/token/create/{role.name}", body, role.namespace, task).token()
+        return TaskToken(Secret(auth.client_token), auth.accessor, auth.lease_duration, role.namespace, task)
+
+    def renew_token(self, token: TaskToken, ttl: float) -> int:
+        body = {"accessor": token.accessor, "increment": _seconds(ttl)}
+        answer = self.as_broker("POST", "auth/token/renew-accessor", body, token.namespace, token.task)
+        return answer.token().lease_duration
+
+    def renew_lease(self, token: TaskToken, lease_id: str, ttl: float) -> int:
+        body = {"lease_id": lease_id, "increment": _seconds(ttl)}
+        return self.as_broker("POST", "sys/leases/renew", body, token.namespace, token.task).lease_duration
+
+    def revoke_token(self, accessor: str, namespace: str, task: str | None) -> None:
+        try:
+            self.as_broker("POST", "auth/token/revoke-accessor", {"accessor": accessor}, namespace, task)
+        except VaultError as error:
+            if "invalid accessor" not in str(error):  # how older versions say that it is already gone
+                raise
+
+    def revoke_lease(self, lease_id: str, namespace: str, task: str | None) -> None:
+        """Returns only once the engine has removed the credential. Revoking its token does not wait."""
+        self.as_broker("POST", "sys/leases/revoke", {"lease_id": lease_id, "sync": True}, namespace, task)
+
+    def rehearse_revocation(self, source: VaultSource, namespace: str) -> None:
+        """Revoke what does not exist, so that nothing is ever minted that could not be taken back.
+
+        Unlike a look at the token's capabilities, this also meets the policy's `allowed_parameters`.
+        """
+        prefix = lease_prefix(source)
+        if (prefix, namespace) in self._rehearsed:
+            return
+        try:
+            self.revoke_token(_NOTHING, namespace, None)
+            if prefix:
+                self.revoke_lease(prefix + _NOTHING, namespace, None)
+        except VaultError as error:
+            if error.status != 403:
+                raise
+            message = f"the broker may not revoke it, so it is not minted. {error}. {SET_UP}"
+            raise VaultError(message, status=403) from None
+        self._rehearsed.add((prefix, namespace))
+
+    def find_mount(self, token: TaskToken, path: str) -> KvMount:
+        return KvMount.find(
+            self._transport, path, token=token.value, namespace=token.namespace, task=token.task
+        )
+
+    def read_kv(self, token: TaskToken, path: str) -> Answer:
+        mount = self.find_mount(token, path)
+        answer = self.as_task(token, "GET", mount.api_path(path))
+        return Answer(data=answer.field("data") if mount.version > 1 else answer.data)
+
+    def as_task(
+        self, token: TaskToken, method: str, path: str, body: Mapping[str, object] | None = None
+    ) -> Answer:
+        return self._transport.call(
+            method, path, body, token=token.value, namespace=token.namespace, task=token.task
+        )
+
+    def as_broker(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, object] | None,
+        namespace: str,
+        task: str | None = None,
+    ) -> Answer:
+        def call(token: Secret) -> Answer:
+            return self._transport.call(method, path, body, token=token, namespace=namespace, task=task)
+
+        token = self.login.token()
+        try:
+            return call(token)
+        except VaultError as error:
+            if error.status != 403 or not self.login.lapsed(token):
+                raise
+        return call(self.login.token())
+
+
+def configured(vault: Vault | None) -> Vault:
+    if vault is None:
+        raise Problem("the secret is in Vault, but the settings have no vault section")
+    return vault
+
+
+def _seconds(ttl: float) -> str:
+    """Vault counts whole seconds, and takes zero to mean its default of 32 days."""
+    return f"{max(1, math.ceil(ttl))}s"

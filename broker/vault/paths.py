@@ -1,0 +1,54 @@
+"""Where things are in Vault."""
+
+from dataclasses import dataclass
+
+from keyhatch.broker.vault.transport import Transport, VaultError
+from keyhatch.config.credential import VaultSource
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings.vault import VaultSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    """A credential's token role. The policy that reads its secret has the same name."""
+
+    name: str
+    namespace: str
+    policies: tuple[str, ...]
+
+    @classmethod
+    def of(cls, credential: str, source: VaultSource, settings: VaultSettings) -> "Role":
+        name = f"{settings.prefix}-credential-{credential.lower()}"
+        return cls(name, source.namespace or settings.namespace or "", source.token or (name,))
+
+
+@dataclass(frozen=True, slots=True)
+class KvMount:
+    path: str  # with its final slash
+    version: int
+
+    @classmethod
+    def find(
+        cls, transport: Transport, path: str, *, token: Secret, namespace: str, task: str | None = None
+    ) -> "KvMount":
+        """Ask as `vault kv get` does. Any token with a permission under the mount may."""
+        where = f"sys/internal/ui/mounts/{path}"
+        try:
+            mount = transport.call("GET", where, token=token, namespace=namespace, task=task)
+        except VaultError as error:
+            if error.status != 403:
+                raise
+            message = f"GET {where}: no engine is mounted there, or the token has no permission under it"
+            raise VaultError(message, status=403) from None
+        if mount.field("type") not in {"kv", "generic"}:
+            raise VaultError(f"{path} is in a {mount.field('type')} engine: use read or write instead of kv")
+        return cls(mount.field("path"), int((mount.field("options") or {}).get("version") or 1))
+
+    def api_path(self, path: str) -> str:
+        return f"{self.path}data/{path.removeprefix(self.path)}" if self.version > 1 else path
+
+
+def lease_prefix(source: VaultSource) -> str | None:
+    """How the id of each of its leases begins, whatever the task's params. None if it has no leases."""
+    path = source.read or source.write
+    return path and f"{path}/".partition("{")[0]
