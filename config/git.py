@@ -28,22 +28,27 @@ class Command:
 class Push:
     commands: tuple[Command, ...]  # none in the probe that git sends before a large push
     capabilities: frozenset[str]
-    raw: bytes  # the body up to and including the flush packet that ends the commands
+    options: tuple[str, ...]  # of `git push -o`
+    raw: bytes  # all of the body that comes before the pack
 
 
 def parse_push(data: bytes) -> Push:
     """Read the start of a `git-receive-pack` body. Raises ValueError unless all its commands are there."""
-    lines, end = _packets(data)
+    lines, end = _packets(data, 0)
     lines = [line for line in lines if not _SHALLOW.fullmatch(line)]
     capabilities = b""
     if lines:
         lines[0], _, capabilities = lines[0].partition(b"\0")
-    return Push(tuple(map(_command, lines)), frozenset(capabilities.decode("latin-1").split()), data[:end])
+    commands, offered = tuple(map(_command, lines)), frozenset(capabilities.decode("latin-1").split())
+    options, end = _packets(data, end) if "push-options" in offered else ([], end)
+    return Push(
+        commands, offered, tuple(line.decode(errors="backslashreplace") for line in options), data[:end]
+    )
 
 
-def _packets(data: bytes) -> tuple[list[bytes], int]:
-    """The lines before the first flush packet, and where that ends."""
-    lines, start = [], 0
+def _packets(data: bytes, start: int) -> tuple[list[bytes], int]:
+    """The lines before the next flush packet, and where that ends."""
+    lines: list[bytes] = []
     while start < LONGEST_COMMANDS and _LENGTH.fullmatch(data, start, start + 4):
         size = int(data[start : start + 4], 16)
         if size == 0:

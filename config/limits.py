@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from keyhatch.config.model import Model, OneOrMore, Size, format_size
-from keyhatch.config.text import Parsed
+from keyhatch.config.model import OneOrMore, Size, format_size
+from keyhatch.config.text import Explicit, Parsed
 
 type LimitKind = Literal["requests", "concurrent", "upload", "download"]
 
@@ -64,7 +64,7 @@ def _refilling(rates: tuple[Rate, ...]) -> tuple[Rate, ...]:
 Rates = Annotated[OneOrMore[Rate], AfterValidator(_one_for_each_period)]
 
 
-class TaskLimits(Model):
+class TaskLimits(Explicit):
     requests: Rates = ()
     """N/s, N/min, N/h or N/task, or a list of them."""
     concurrent: Annotated[int, Field(ge=0, le=10**9, strict=True)] | None = None
@@ -75,18 +75,22 @@ class TaskLimits(Model):
     """Bytes received in the whole task, counting headers."""
 
 
-class SharedLimits(Model):
+class SharedLimits(Explicit):
     requests: Annotated[Rates, AfterValidator(_refilling)] = ()
     """N/s, N/min or N/h, or a list of them."""
 
 
-class Limited(Model):
+class Limited(Explicit):
     """A tool or a rule."""
 
     limits: TaskLimits = TaskLimits()
     """For each task. What is left out is unlimited."""
     shared_limits: SharedLimits = SharedLimits()
     """For all tasks together."""
+
+    @property
+    def is_limited(self) -> bool:
+        return not self.model_fields_set.isdisjoint(("limits", "shared_limits"))
 
     def ceilings(self, key: str, rule: str) -> Iterator[Limit]:
         for shared, rates in ((False, self.limits.requests), (True, self.shared_limits.requests)):

@@ -17,7 +17,7 @@ _LONGEST_NAME = 253
 
 
 def normalise_host(text: str) -> str:
-    """Lower case, in ASCII, with no final dot. An address comes out in its shortest form, with no brackets."""
+    """Lower case, in ASCII, with no final dot. An address takes its shortest form, with no brackets."""
     if len(text) > 4 * _LONGEST_NAME:
         raise ValueError(f"a host name has at most {_LONGEST_NAME} characters")
     if ":" in text:

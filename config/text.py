@@ -1,10 +1,25 @@
-"""Values that a person writes as one piece of text, and the help that they get with a slip."""
+"""Bases for what a person writes in a policy, and the help that they get with a slip."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, Self
 
+from pydantic import AfterValidator, field_validator
 from pydantic_core import core_schema
+
+from keyhatch.config.model import Model
+
+
+class Explicit(Model):
+    """A key with no value is an error. `paths:` over a commented-out list must not mean every path."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _has_a_value(cls, value: object) -> object:
+        if value is None:
+            raise ValueError("this key has no value. Give it one, or remove it")
+        return value
 
 
 class Parsed:
@@ -45,3 +60,12 @@ def some(items: Iterable[object], most: int = 5) -> str:
     """A list for a message, cut short if it is long."""
     names = list(dict.fromkeys(map(str, items)))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)

@@ -1,0 +1,103 @@
+"""A request's body, read strictly and at most once in each format."""
+
+import json
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import cast
+
+from keyhatch.config.form import Form
+from keyhatch.config.paths import fold
+from keyhatch.config.request import Request
+
+type Json = dict[str, Json] | list[Json] | str | int | Decimal | bool | None
+
+FORM = "application/x-www-form-urlencoded"
+
+
+class Unreadable(Exception):
+    """Says why a body has no single meaning. It never quotes the body."""
+
+
+class Body:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._read: dict[Callable[[Body], object], object] = {}
+
+    def read[T](self, reader: Callable[["Body"], T]) -> T:
+        """What `reader` makes of the body. However many rules ask, it runs once, even if it fails."""
+        if reader not in self._read:
+            try:
+                self._read[reader] = reader(self)
+            except Unreadable as error:
+                self._read[reader] = error
+            except RecursionError:
+                self._read[reader] = Unreadable("it is nested too deeply")
+        if isinstance(result := self._read[reader], Unreadable):
+            raise Unreadable(str(result))
+        return cast(T, result)
+
+    @property
+    def data(self) -> bytes:
+        if self.request.websocket:
+            raise Unreadable("the messages of a WebSocket are not read")
+        if self.request.header(b"content-encoding").strip().lower() not in ("", "identity"):
+            raise Unreadable("it is compressed")
+        return self.request.body or b""
+
+    @property
+    def text(self) -> str:
+        try:
+            return self.data.decode()
+        except UnicodeDecodeError:
+            raise Unreadable("it is not UTF-8") from None
+
+    @property
+    def media_type(self) -> str:
+        value = self.request.header(b"content-type").lower()
+        kind, *parameters = (part.strip() for part in value.split(";"))
+        charsets = {part.partition("=")[2].strip('" ') for part in parameters if "charset" in part}
+        if "," in value or not charsets <= {"utf-8", "utf8", "us-ascii"}:
+            raise Unreadable("it needs one Content-Type, in UTF-8")
+        return kind
+
+
+def read_json(body: Body) -> Json:
+    if body.media_type != "application/json" and not body.media_type.endswith("+json"):
+        raise Unreadable("its Content-Type is not one that the rule reads, such as application/json")
+    return parse_json(body.text)
+
+
+def read_form(body: Body) -> Form:
+    # Many servers read JSON whatever its Content-Type says.
+    if body.text.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
+        raise Unreadable("it looks like JSON but is sent as a form; set Content-Type: application/json")
+    return Form.parse(body.text)
+
+
+def parse_json(text: str) -> Json:
+    try:
+        return cast(
+            Json, json.loads(text, object_pairs_hook=_object, parse_float=Decimal, parse_constant=_nan)
+        )
+    except (ValueError, ArithmeticError):
+        raise Unreadable("it is not valid JSON") from None
+
+
+def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise Unreadable("a JSON key is given twice")
+    return members
+
+
+def _nan(_name: str) -> Json:
+    raise ValueError
+
+
+def envelope(value: Json, keys: Iterable[str]) -> dict[str, Json]:
+    """An object of some protocol. Go reads `Method` as `method`, so its keys must be spelt exactly."""
+    if not isinstance(value, dict):
+        raise Unreadable("a JSON object was expected")
+    spellings = {fold(key): key for key in keys}
+    if any(spellings.get(fold(key), key) != key for key in value):
+        raise Unreadable("a key of the protocol is written in another case")
+    return value

@@ -1,0 +1,41 @@
+"""From a file to text, however an editor saved it."""
+
+import codecs
+import stat
+from pathlib import Path
+
+from keyhatch.config.files.faults import invalid
+
+LARGEST_FILE = 10_000_000
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, most: int = LARGEST_FILE) -> str:
+    try:
+        if stat.S_ISDIR(path.stat().st_mode):
+            raise invalid(path, "this is a folder, not a file")
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise invalid(path, f"cannot be read: {error.strerror}") from None
+    if len(data) > most:
+        raise invalid(path, f"too large: at most {LARGEST_FILE // 10**6} MB is read")
+    return _decode(data, path)
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise invalid(path, "this line is not UTF-8. Save the file with the encoding UTF-8", line) from None
+    if "\0" in text:
+        raise invalid(path, "the file is binary, or UTF-16 with no byte order mark. Save it as UTF-8")
+    return text

@@ -1,0 +1,200 @@
+"""Patterns with `*`, `**` and `{param}`. None is matched by backtracking."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import takewhile
+from typing import Self
+
+from keyhatch.config.paths import Readings, Segments, fold, read_path
+from keyhatch.config.text import Parsed
+
+type Params = Mapping[str, str]
+
+PARAM_NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
+LONGEST_PATTERN = 1000
+LONGEST_PARAM = 200
+
+_PARAM = re.compile(rf"\{{({PARAM_NAME})\}}")
+_PARAM_VALUE = re.compile(r"[A-Za-z0-9._@-]+")
+_PLAIN_SEGMENT = re.compile(r"[^*{%;\\]+")
+_CACHED = 2**15  # patterns with their params filled in
+
+
+def params_in(text: str) -> frozenset[str]:
+    return frozenset(_PARAM.findall(text))
+
+
+def fill(text: str, params: Params) -> str:
+    return _PARAM.sub(lambda name: params[name[1]], text) if "{" in text else text
+
+
+def glob_matches(pattern: str, text: str) -> bool:
+    """`*` stands for any run of characters."""
+    if "*" not in pattern:
+        return pattern == text
+    first, *middle, last = pattern.split("*")
+    position, end = len(first), len(text) - len(last)
+    if position > end or not (text.startswith(first) and text.endswith(last)):
+        return False
+    for part in middle:
+        if (position := text.find(part, position, end)) < 0:
+            return False
+        position += len(part)
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A pattern of segments: `head`, and if there is a `**`, any number of others and then `tail`."""
+
+    head: Segments
+    tail: Segments | None
+
+    @classmethod
+    def of(cls, segments: Segments) -> "Shape":
+        if "**" not in segments:
+            return cls(segments, None)
+        at = segments.index("**")
+        return cls(segments[:at], segments[at + 1 :])
+
+    def matches(self, segments: Segments) -> bool:
+        spare = len(segments) - len(self.head)
+        if self.tail is None:
+            return spare == 0 and _each_matches(self.head, segments)
+        return (
+            spare >= len(self.tail)
+            and _each_matches(self.head, segments)
+            and _each_matches(self.tail, segments[len(segments) - len(self.tail) :])
+        )
+
+
+def _each_matches(patterns: Segments, segments: Segments) -> bool:
+    for pattern, segment in zip(patterns, segments, strict=False):
+        if pattern != segment and not (segment and (pattern == "*" or glob_matches(pattern, segment))):
+            return False
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class PathShapes:
+    """A path pattern, read in the same ways as a path."""
+
+    split: Shape
+    decoded: Shape
+    lax: tuple[Shape, ...]
+
+    def resembles(self, path: Readings) -> bool:
+        return any(shape.matches(reading) for shape in self.lax for reading in path.lax)
+
+
+@lru_cache(_CACHED)
+def _path_shapes(text: str, *params: tuple[str, str]) -> PathShapes:
+    readings = read_path(fill(text, dict(params)))
+    split = Shape.of(readings.split)
+    decoded = split if readings.decoded == readings.split else Shape.of(readings.decoded)
+    return PathShapes(split, decoded, tuple(map(Shape.of, readings.lax)))
+
+
+@dataclass(frozen=True, slots=True)
+class Glob(Parsed):
+    """Text in which `*` is any run of characters."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if len(text) > LONGEST_PATTERN:
+            raise ValueError(f"a pattern has at most {LONGEST_PATTERN} characters")
+        return cls(text)
+
+    def matches(self, value: str, params: Params) -> bool:
+        return glob_matches(fill(self.text, params), value)
+
+    def resembles(self, value: str, params: Params) -> bool:
+        return glob_matches(fold(fill(self.text, params)), fold(value).strip()) or self.matches(value, params)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class PathPattern(Parsed):
+    text: str
+    params: tuple[str, ...] = field(compare=False)
+    fixed: PathShapes | None = field(compare=False)  # if it has no params
+
+    @classmethod
+    def parse(cls, text: str) -> "PathPattern":
+        _check_path(text := text.strip())
+        shapes = _path_shapes.__wrapped__(_PARAM.sub("x", text))
+        params = tuple(sorted(params_in(text)))
+        return cls(text, params, None if params else shapes)
+
+    def shapes(self, params: Params) -> PathShapes:
+        return self.fixed or _path_shapes(self.text, *[(name, params[name]) for name in self.params])
+
+    @property
+    def prefix(self) -> Segments:
+        """What a lax reading of every path that it matches begins with."""
+        return read_path("/" + "/".join(takewhile(_PLAIN_SEGMENT.fullmatch, self.text[1:].split("/")))).lax[0]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _check_path(text: str) -> None:
+    if not text.startswith("/"):
+        raise ValueError("write the path alone, starting with /, as in /repos/**")
+    if "?" in text or "#" in text:
+        raise ValueError("a path has no ? or #. Match parameters under `query`")
+    if re.search(r",\s*/", text):
+        raise ValueError('write several paths as a list: ["/a/**", "/b"]')
+    if re.search(r"%(2a|25)|\\", text, re.IGNORECASE):
+        raise ValueError("a path pattern cannot hold a backslash, %2A or %25")
+    _check_wildcards(text)
+
+
+def _check_wildcards(text: str) -> None:
+    if len(text) > LONGEST_PATTERN or not text.isprintable():
+        raise ValueError(f"a pattern is one line of at most {LONGEST_PATTERN} characters")
+    if text.count("**") > 1 or text.count("**") != text.split("/").count("**"):
+        raise ValueError("** is a whole segment, once in a pattern, as in /docs/**. Use * for part of one")
+    if re.search(r"[{}]", _PARAM.sub("", text)):
+        raise ValueError("braces hold the name of a param, as in {repo}")
+
+
+@dataclass(frozen=True, slots=True)
+class NamePattern(Parsed):
+    """For names with slashes in them that are never percent-encoded: git refs, and the values of params."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        _check_wildcards(text := text.strip())
+        if any(segment in ("", ".", "..") for segment in text.split("/")):
+            raise ValueError("write names between single slashes, as in acme/*")
+        return cls(text)
+
+    def matches(self, name: str, params: Params) -> bool:
+        return Shape.of(tuple(fill(self.text, params).split("/"))).matches(tuple(name.split("/")))
+
+    def resembles(self, name: str, params: Params) -> bool:
+        return NamePattern(fold(fill(self.text, params))).matches(fold(name), {})
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def is_param_value(value: str) -> bool:
+    """A value is a literal. It can neither widen a pattern nor climb out of a path."""
+    return len(value) <= LONGEST_PARAM and all(
+        _PARAM_VALUE.fullmatch(segment) and segment not in (".", "..") for segment in value.split("/")
+    )
+
+
+@lru_cache(_CACHED)
+def fits(pattern: str, value: str) -> bool:
+    return is_param_value(value) and NamePattern(pattern).matches(value, {})

@@ -1,0 +1,116 @@
+"""The policy's refusals, in words. Each says what is allowed, and none quotes a path or a body."""
+
+from itertools import islice
+
+from keyhatch.config.conditions.body import Unreadable
+from keyhatch.config.globs import Params, fill
+from keyhatch.config.matches import Matches
+from keyhatch.config.model import format_size
+from keyhatch.config.policy import Tool
+from keyhatch.config.refusal import Code, Refusal
+from keyhatch.config.request import Request
+from keyhatch.config.rules import AllowRule, DenyRule, Rule, path_resembles
+from keyhatch.config.text import some
+
+DEFAULT_DENY = "builtin/default-deny"
+
+_ASK = "Ask the operator instead of retrying."
+_MOST_CONSULTED = 20  # of one host's rules, so that a refusal is cheap however many it has
+
+
+def outdated(name: str, tool: Tool | None, params: Params) -> Refusal:
+    """The policy has changed under a running task."""
+    if tool is None:
+        return Refusal(Code.HOST_NOT_ALLOWED, DEFAULT_DENY, f"The policy has no tool {name}. {_ASK}")
+    message = f"{name} now needs another value for the param `{tool.unfit_param(params)}`. Start a new task."
+    return Refusal(Code.DENIED, "builtin/params", message)
+
+
+def never(request: Request) -> Refusal:
+    return Refusal(Code.METHOD_NOT_ALLOWED, "builtin/methods", f"{request.method} is never allowed.")
+
+
+def denied(tool: Tool, request: Request, rule: DenyRule) -> Refusal:
+    where = f" where {some(rule.conditions)}" if rule.conditions else ""
+    message = f"{tool.name} is denied this request to {request.authority}{where}. {_ASK}"
+    return Refusal(Code.DENIED, rule.name, message)
+
+
+def objected(tool: Tool, request: Request, rule: AllowRule, objection: str) -> Refusal:
+    message = f"{tool.name} may not send this to {request.authority}: {objection}. {_ASK}"
+    return Refusal(Code.BODY_NOT_ALLOWED, rule.name, message)
+
+
+def unreadable(tool: Tool, rule: Rule, error: Unreadable) -> Refusal:
+    message = f"The policy of {tool.name} has to read this request's body, and cannot: {error}."
+    return Refusal(Code.BODY_NOT_ALLOWED, rule.name, message)
+
+
+def too_large(rule: Rule) -> Refusal:
+    message = (
+        f"The policy has to read this request's body, which may be at most {format_size(rule.max_body)}."
+    )
+    return Refusal(Code.BODY_TOO_LARGE, rule.name, message)
+
+
+def ambiguous(tool: Tool, request: Request) -> Refusal:
+    message = (
+        f"{tool.name} may not use this path on {request.authority}: it has two readings, as sent and decoded."
+    )
+    return Refusal(Code.PATH_NOT_ALLOWED, "builtin/ambiguous-path", f"{message} Do not encode its slashes.")
+
+
+def unmatched(tool: Tool, request: Request, params: Params, matches: Matches) -> Refusal:
+    """Names the first part of the request at which the nearest rule gives up."""
+    if matches.split or matches.decoded:
+        return ambiguous(tool, request)
+    here = [
+        rule
+        for rule, pattern in tool.allow_index.near(request)
+        if rule.protocol == request.scheme and rule.verbs and path_resembles(pattern.shapes(params), request)
+    ]
+    if same_method := [rule for rule in here if request.method in rule.verbs]:
+        return _detail(tool, request, params, same_method)
+    if named := [rule for rule in here if not rule.anonymous]:
+        return _method(tool, request, named)
+    consulted = islice(tool.allow_index.on(request.host, request.port), _MOST_CONSULTED)
+    on_host = [rule for rule in consulted if rule.protocol == request.scheme and rule.verbs]
+    if same_method := [rule for rule in on_host if request.method in rule.verbs]:
+        return _path(tool, request, params, same_method)
+    return _method(tool, request, on_host) if on_host else _host(tool, request)
+
+
+def _host(tool: Tool, request: Request) -> Refusal:
+    plain = " over plain HTTP" if request.scheme == "http" else ""
+    message = f"{tool.name} may not reach {request.authority}{plain}."
+    advice = "Ask the operator to add this host instead of retrying."
+    return Refusal(Code.HOST_NOT_ALLOWED, DEFAULT_DENY, f"{message} {advice}")
+
+
+def _method(tool: Tool, request: Request, rules: list[AllowRule]) -> Refusal:
+    allowed = some((method for rule in rules for method in rule.methods or ()), 10)
+    message = f"{tool.name} may not {request.method} on {request.authority}. Allowed: {allowed}. {_ASK}"
+    return Refusal(Code.METHOD_NOT_ALLOWED, rules[0].name, message)
+
+
+def _path(tool: Tool, request: Request, params: Params, rules: list[AllowRule]) -> Refusal:
+    paths = list(islice((fill(path.text, params) for rule in rules for path in rule.paths), 6))
+    allowed = ", ".join(paths[:5]) + (" and more" if len(paths) > 5 else "") or "none"
+    message = f"{tool.name} may not {request.method} this path on {request.authority}. Allowed: {allowed}."
+    return Refusal(Code.PATH_NOT_ALLOWED, rules[0].name, f"{message} {_ASK}")
+
+
+def _detail(tool: Tool, request: Request, params: Params, rules: list[AllowRule]) -> Refusal:
+    rule = min(rules, key=lambda rule: (rule.anonymous, rule.name))
+    who, where = tool.name, request.authority
+    if request.websocket and not rule.websocket:
+        return Refusal(
+            Code.METHOD_NOT_ALLOWED, rule.name, f"{who} may not open a WebSocket to {where}. {_ASK}"
+        )
+    if request.has_body and rule.anonymous:
+        return Refusal(Code.BODY_NOT_ALLOWED, rule.name, f"{who} may only read {where}, with no body. {_ASK}")
+    if not rule.grants(request, params):
+        wanted = "&".join(f"{name}={' or '.join(map(str, globs))}" for name, globs in rule.query.items())
+        message = f"{who} may {request.method} this path on {where} only with {fill(wanted, params)}. {_ASK}"
+        return Refusal(Code.PATH_NOT_ALLOWED, rule.name, message)
+    return _path(tool, request, params, rules)
