@@ -9,10 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-
-def printable(text: str, *, keep: str = "") -> str:
-    """Spell out control and direction characters, so that they cannot move the cursor or reorder a line."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+from keyhatch.config.printable import printable
 
 
 def say(text: str) -> None:
