@@ -29,7 +29,7 @@ class Flood:
         return self._recorded[sender] <= self._per_minute
 
     def count(self, report: Report) -> None:
-        """Add it to a summary, which keeps the time and id of its first request, and the host if all agree."""
+        """A summary keeps the time and id of its first request, and the host if all have the same."""
         alike = {name: getattr(report, name) for name in _ALIKE}
         source = report.source if len(self._summaries) < MOST_SUMMARIES else None
         key = (*alike.values(), source)

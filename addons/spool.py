@@ -51,16 +51,19 @@ class Spool:
             os.close(guard)
 
     @classmethod
-    def adopt(cls, parent: Path) -> "Spool | None":
-        """Take over a spool whose process has died, if there is one."""
+    def abandoned(cls, parent: Path) -> Iterator["Spool"]:
+        """Take over, one at a time, the spools whose processes have died."""
         guard = _lock(parent, fcntl.LOCK_EX)
         try:
-            for folder in sorted(parent.glob("[0-9a-f]" * 32)):
-                with suppress(BlockingIOError, FileNotFoundError):
-                    return cls(folder, _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
-            return None
+            folders = sorted(parent.glob("[0-9a-f]" * 32))
         finally:
             os.close(guard)
+        for folder in folders:
+            try:
+                lock = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, FileNotFoundError):
+                continue
+            yield cls(folder, lock)
 
     @property
     def backlog(self) -> int:
@@ -68,24 +71,22 @@ class Spool:
         return self._end - self._shipped
 
     def write_ahead(self, request_id: bytes, report: bytes) -> None:
-        line = b"%b%b %b\n" % (AHEAD, request_id, report)
-        self._write(line)
-        self._in_flight[request_id] = line
+        self._write(_line(AHEAD, request_id, report))
+        self._in_flight[request_id] = report
 
     def write_final(self, request_id: bytes, report: bytes) -> None:
-        self._write(b"%b%b %b\n" % (FINAL, request_id, report))
+        self._write(_line(FINAL, request_id, report))
         self._in_flight.pop(request_id, None)
 
-    def interrupted(self) -> dict[bytes, bytes]:
-        """The reports, by request, that were written ahead and never finished."""
-        reports = {}
-        for start in self._starts:
-            for mark, request_id, report in _parse(self._path(start).read_bytes()):
-                if mark == AHEAD:
-                    reports[request_id] = report
-                else:
-                    reports.pop(request_id, None)
-        return reports
+    async def recover(self) -> None:
+        """Finish, in an abandoned spool, each request with what was written ahead for it.
+
+        If the disk is too full for that, they stay in flight, and shipping the rest makes room.
+        """
+        self._in_flight = await asyncio.to_thread(_unfinished, [self._path(start) for start in self._starts])
+        with suppress(OSError):
+            for request_id, report in list(self._in_flight.items()):
+                self.write_final(request_id, report)
 
     async def sync(self) -> None:
         """Bring all that is written to the disk. Calls must not overlap."""
@@ -119,15 +120,13 @@ class Spool:
 
     def close(self) -> None:
         """Remove the spool if the broker has it all, and otherwise leave it to be adopted."""
-        try:
-            if not self.backlog and not self._in_flight:
+        if not self.backlog and not self._in_flight:
+            with suppress(OSError):
                 for start in self._starts:
                     self._path(start).unlink(missing_ok=True)
                 self.folder.rmdir()
-        finally:
-            for file in (*self._unsynced, self._file, self._lock):
-                if file >= 0:
-                    os.close(file)
+        for file in {*self._unsynced, self._file, self._lock} - {-1}:
+            os.close(file)
 
     def _read(self, position: int, limit: int) -> tuple[bytes, int]:
         """Whole lines of one segment, and the position after them."""
@@ -148,7 +147,7 @@ class Spool:
 
     def _begin_segment(self) -> None:
         """It repeats the requests in flight, so that a long one keeps no old segment on the disk."""
-        carried = b"".join(self._in_flight.values())
+        carried = b"".join(_line(AHEAD, *request) for request in self._in_flight.items())
         path = self._path(self._end)
         file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
@@ -188,6 +187,21 @@ def _write_whole(file: int, data: bytes, offset: int) -> None:
 def _sync(files: list[int]) -> None:
     for file in files:
         os.fsync(file)
+
+
+def _unfinished(segments: list[Path]) -> dict[bytes, bytes]:
+    reports = {}
+    for segment in segments:
+        for mark, request_id, report in _parse(segment.read_bytes()):
+            if mark == AHEAD:
+                reports[request_id] = report
+            else:
+                reports.pop(request_id, None)
+    return reports
+
+
+def _line(mark: bytes, request_id: bytes, report: bytes) -> bytes:
+    return b"%b%b %b\n" % (mark, request_id, report)
 
 
 def _parse(data: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:

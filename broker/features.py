@@ -4,9 +4,13 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 
+from keyhatch.broker.alerts import delivery as alerts
 from keyhatch.broker.allowance import routes as allowance
+from keyhatch.broker.audit import routes as audit
 from keyhatch.broker.core import Broker
 
 FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = (
+    audit.install,
+    alerts.install,  # before those whose start-up may call for an alert
     allowance.install,
 )

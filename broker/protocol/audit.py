@@ -1,9 +1,11 @@
 """The record: what workers report, and what the broker's chain makes of it."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Discriminator, Field, Tag
+
+from keyhatch.broker.protocol.base import Message
+from keyhatch.config.model import Model
 
 type Decision = Literal["allow", "deny", "observe"]
 type Outcome = Literal["completed", "refused", "cut", "failed", "interrupted"]
@@ -12,17 +14,17 @@ type Count = Annotated[int, Field(ge=0, lt=2**63)]
 REPORTED_KINDS = ("request", "summary")
 
 
-class Finding(BaseModel, frozen=True):
+class Finding(Message):
     """A secret that was seen, and where. Never its value."""
 
     kind: str
     place: str
 
 
-class Captured(BaseModel, frozen=True):
+class Captured(Message):
     """One side of an exchange, redacted, for a rule that asks for it."""
 
-    headers: Sequence[tuple[str, str]]
+    headers: list[tuple[str, str]]
     body: str
     truncated: bool
 
@@ -56,10 +58,14 @@ class Report(BaseModel):
     duration_ms: Count = 0
     credential: str | None = None
     approval: str | None = None
-    findings: Sequence[Finding] = ()
+    findings: list[Finding] = Field(default_factory=list)
     count: int = Field(1, ge=1, lt=2**31)
     request: Captured | None = Field(None, exclude_if=lambda captured: captured is None)
     response: Captured | None = Field(None, exclude_if=lambda captured: captured is None)
+
+    def encode(self) -> bytes:
+        """One line of ASCII, which no terminal or line reader can take for anything else."""
+        return Report.__pydantic_serializer__.to_json(self, ensure_ascii=True)
 
 
 class Chained(BaseModel):
@@ -101,7 +107,7 @@ type Record = Annotated[
 type Term = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00]*$")]
 
 
-class AuditQuery(BaseModel, frozen=True, extra="forbid"):
+class AuditQuery(Model):
     """Every filter that is given must match."""
 
     task: Term | None = None
@@ -118,14 +124,14 @@ class AuditQuery(BaseModel, frozen=True, extra="forbid"):
     limit: int = Field(100, ge=1, le=1000)
 
 
-class AuditPage(BaseModel, frozen=True):
+class AuditPage(Message):
     records: list[Record]
     next: int | None = Field(
         description="The `after` for the next page, or null at the end. A page before the end may be short."
     )
 
 
-class Batch(BaseModel, frozen=True):
+class Batch(Message):
     """The reports that lie between two positions of a spool, as JSON Lines."""
 
     spool: str = Field(pattern=r"^[0-9a-f]{32}$")
@@ -134,19 +140,31 @@ class Batch(BaseModel, frozen=True):
     reports: str
 
 
-class Stored(BaseModel, frozen=True):
+class Stored(Message):
     position: int = Field(description="The broker has all of the spool that lies before this.")
 
 
-class RefusalsQuery(BaseModel, frozen=True):
-    token: str = Field(repr=False)
-
-
-class RecentRefusals(BaseModel, frozen=True):
+class RecentRefusals(Message):
     records: list[RequestRecord]
 
 
-class Promotion(BaseModel, frozen=True, extra="forbid"):
+class AuditKeys(Message):
+    keys: dict[str, str] = Field(description="The public key of each broker, as PEM, by its id.")
+
+
+class Checkpoint(Chained):
+    """A broker's signature on every record before this one."""
+
+    time: AwareDatetime
+    kind: Literal["checkpoint"]
+    task: None
+    actor: str
+    first: int = Field(description="The oldest record that retention had kept.")
+    key: str
+    signature: str
+
+
+class Promotion(Model):
     """Edits that a person brought back from a sandbox's workspace."""
 
     workspace: str = Field(max_length=4096)

@@ -1,7 +1,73 @@
 """The `alerts` section of the settings."""
 
-from keyhatch.config.model import Model
+from datetime import timedelta
+from typing import Annotated, Literal, Self, get_args
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, SecretStr, StringConstraints, model_validator
+
+from keyhatch.config.model import Duration, Model, OneOrMore
+from keyhatch.config.settings.values import Endpoint, LocalPath
+
+AlertType = Literal[
+    "refusals",
+    "secret_found",
+    "approval_pending",
+    "task_timed_out",
+    "task_stopped",
+    "revocation_failed",
+    "policy_rejected",
+    "policy_differs",
+    "record_damaged",
+]
+
+
+def _web_address(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not (valid and text.isprintable() and " " not in text):
+        raise ValueError("write a whole URL, such as https://hooks.example.test/keyhatch")
+    return SecretStr(text)
+
+
+SecretUrl = Annotated[SecretStr, AfterValidator(_web_address)]
+
+
+class Webhook(Model):
+    url: SecretUrl
+    """Never logged, since for Slack the URL is the secret."""
+    format: Literal["json", "slack"] = "json"
+    secret_file: LocalPath | None = None
+    """Holds the signing secret, in base64. Slack checks no signature, so only that format may go without."""
+    types: OneOrMore[AlertType] = get_args(AlertType)
+    ca_file: LocalPath | None = None
+    """PEM certificates to trust instead of the public roots."""
+    proxy: SecretUrl | None = None
+    """An HTTP proxy to send it through. The environment's is never used."""
+    allow_plain_http: bool = False
+
+    @model_validator(mode="after")
+    def _is_protected(self) -> Self:
+        url = urlsplit(self.url.get_secret_value())
+        if url.scheme == "http" and not (
+            self.allow_plain_http or Endpoint(url.hostname or "", 80).is_loopback
+        ):
+            raise ValueError("plain http off loopback needs `allow_plain_http: true`; https is better")
+        if self.format == "json" and self.secret_file is None:
+            raise ValueError("a json webhook needs a `secret_file`; make one with `openssl rand -base64 32`")
+        return self
 
 
 class AlertsSettings(Model):
-    pass
+    webhooks: dict[
+        Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.-]*$", max_length=64)], Webhook
+    ] = {}
+    """By name. The name says which alerts have been sent, so keep it the same on every replica."""
+    group_for: Duration = timedelta(minutes=1)
+    """The least time between two alerts about one task's refusals, or about its secrets."""
+    console_url: Annotated[str, StringConstraints(pattern=r"^https?://[^\s<>|]+$")] | None = None
+    """Where people reach the broker, for a link in each alert."""

@@ -1,14 +1,21 @@
 """The `audit` section of the settings."""
 
 from datetime import timedelta
+from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 
 from keyhatch.config.model import Duration, Model, Size
 
 
+def _at_least_a_day(retention: timedelta) -> timedelta:
+    if retention < timedelta(days=1):
+        raise ValueError("records are kept for at least 1d; `m` means minutes, so write six months as 180d")
+    return retention
+
+
 class AuditSettings(Model):
-    retention: Duration | None = None
+    retention: Annotated[Duration, AfterValidator(_at_least_a_day)] | None = None
     """How long records are kept. Left out, for ever."""
     checkpoint_every: Duration = timedelta(minutes=1)
     """How often the broker signs the chain, if it has grown."""

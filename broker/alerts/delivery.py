@@ -1,0 +1,143 @@
+"""Sending alerts. Each webhook has a loop of its own, so that a dead one delays no other."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import certifi
+import httpx
+import sqlalchemy as sa
+from fastapi import FastAPI
+from prometheus_client import Gauge
+
+from keyhatch.broker.alerts import forms, signing
+from keyhatch.broker.alerts.outbox import Alert, Outbox
+from keyhatch.broker.audit.store import append
+from keyhatch.broker.core import Broker
+from keyhatch.broker.database import now
+from keyhatch.broker.keys.store import BROKER
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings.alerts import Webhook
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY = 0.25
+LONGEST_ATTEMPT = 10
+LONGEST_PAUSE = 300
+_AT_ONCE = 8
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    failing = Gauge(
+        "keyhatch_alerts_failing", "Alerts that wait for a retry.", ["webhook"], registry=broker.metrics
+    )
+    for name, webhook in broker.settings.alerts.webhooks.items():
+        courier = Courier(broker, name, webhook, failing.labels(name))
+        broker.during(courier.running())
+        broker.every(LOOK_EVERY, courier.deliver)
+        broker.every(10, courier.measure)
+        broker.every(600, courier.prune)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: str  # never the URL, nor anything that the receiver wrote
+    retry_after: int = 0
+
+
+class Courier:
+    def __init__(self, broker: Broker, name: str, webhook: Webhook, failing: Gauge) -> None:
+        self._database = broker.database
+        self._console = broker.settings.alerts.console_url
+        self._name = name
+        self._webhook = webhook
+        self._failing = failing
+        self._outbox = Outbox(name, webhook.types, broker.settings.alerts.group_for)
+        self._client = _client(webhook)
+        if webhook.secret_file:
+            signing.read_secret(webhook.secret_file)  # to fail now, and not at the first alert
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._database.writing(self._outbox.open)
+        async with self._client:
+            yield
+
+    async def deliver(self) -> None:
+        while True:
+            while await self._database.reading(self._outbox.behind):
+                await self._database.writing(self._outbox.collect)
+            if not await self._database.reading(self._outbox.any_due):
+                return
+            claimed = await self._database.writing(self._outbox.claim, _AT_ONCE)
+            await asyncio.gather(*map(self._attempt, claimed))
+
+    async def measure(self) -> None:
+        self._failing.set(await self._database.reading(self._outbox.failing))
+
+    async def prune(self) -> None:
+        await self._database.writing(self._outbox.prune)
+
+    async def _attempt(self, alert: Alert) -> None:
+        failure = await self._send(alert)
+        if failure:
+            log.warning(
+                "webhook %s did not take %s (attempt %d): %s",
+                self._name,
+                alert.id,
+                alert.attempts,
+                failure.cause,
+            )
+        await self._database.writing(self._settle, alert, failure)
+
+    async def _send(self, alert: Alert) -> Failure | None:
+        form = forms.as_slack if self._webhook.format == "slack" else forms.as_json
+        body, url = form(alert.notice, self._console), self._webhook.url.get_secret_value()
+        try:
+            request = self._client.stream("POST", url, content=body, headers=self._headers(alert, body))
+            async with asyncio.timeout(LONGEST_ATTEMPT), request as answer:  # its body is never read
+                return None if answer.is_success else _turned_down(answer)
+        except Problem as problem:
+            return Failure(str(problem))
+        except httpx.ConnectError as error:
+            return Failure(f"cannot connect: {error}")
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            return Failure(type(error).__name__)
+
+    def _headers(self, alert: Alert, body: bytes) -> dict[str, str]:
+        """The secret is read each time, so that it can be replaced with no restart."""
+        sent = int(now().timestamp())
+        headers = {"Content-Type": "application/json", "webhook-id": alert.id, "webhook-timestamp": str(sent)}
+        if path := self._webhook.secret_file:
+            headers["webhook-signature"] = signing.signature(signing.read_secret(path), alert.id, sent, body)
+        return headers
+
+    def _settle(self, connection: sa.Connection, alert: Alert, failure: Failure | None) -> None:
+        if failure and not alert.last_chance:
+            pause = min(max(2 ** (alert.attempts - 1), failure.retry_after), LONGEST_PAUSE)
+            self._outbox.settle(connection, alert, again_in=timedelta(seconds=pause))
+            return
+        self._outbox.settle(connection, alert, again_in=None)
+        if failure:
+            facts = {"webhook": self._name, "type": alert.notice.type, "message": failure.cause}
+            append(connection, "alert_abandoned", task=alert.notice.data.task, actor=BROKER, **facts)
+
+
+def _turned_down(answer: httpx.Response) -> Failure:
+    wait = answer.headers.get("Retry-After", "")
+    return Failure(f"status {answer.status_code}", int(wait) if wait.isdecimal() and len(wait) < 10 else 0)
+
+
+def _client(webhook: Webhook) -> httpx.AsyncClient:
+    try:
+        trust = ssl.create_default_context(cafile=webhook.ca_file or certifi.where())
+    except OSError as error:
+        raise Problem(f"cannot use the certificates in {webhook.ca_file}: {error.strerror}") from None
+    proxy = webhook.proxy and webhook.proxy.get_secret_value()
+    return httpx.AsyncClient(
+        verify=trust, proxy=proxy or None, trust_env=False, timeout=None, headers={"User-Agent": "keyhatch"}
+    )

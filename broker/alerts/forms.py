@@ -1,0 +1,96 @@
+"""An alert in words. A sandbox's text, such as a host or a URL, is only ever in the details."""
+
+from pydantic_core import to_json
+
+from keyhatch.broker.alerts.notices import Cause, Group, Notice
+from keyhatch.config.settings.alerts import AlertType
+
+_HEADLINES: dict[AlertType, str] = {
+    "refusals": "{count} refused for {task}",
+    "secret_found": "{count} found in the traffic of {task}",
+    "approval_pending": "A request of {task} is waiting for approval",
+    "task_timed_out": "The time of {task} ran out",
+    "task_stopped": "Too many refusals ended {task}",
+    "revocation_failed": "A credential of {task} may still be live",
+    "policy_rejected": "A new policy was rejected",
+    "policy_differs": "A broker's policy file differs from the one in force",
+    "record_damaged": "The audit record has been damaged",
+}
+_UNSHOWN = frozenset({"lost", "policy"})
+_LONGEST_LINE = 400
+_LONGEST_SLACK_TEXT = 3_000
+
+
+def headline(notice: Notice) -> str:
+    task = f"task {notice.data.task}" if notice.data.task else "callers with no task"
+    count = notice.data.count if isinstance(notice.data, Group) else 1
+    noun = "request" if notice.type == "refusals" else "secret"
+    return _HEADLINES[notice.type].format(task=task, count=f"{count} {noun}{'' if count == 1 else 's'}")
+
+
+def as_json(notice: Notice, console: str | None) -> bytes:
+    body = {**dict(notice), "text": headline(notice), "url": _link(notice, console)}
+    return to_json(body, ensure_ascii=True)
+
+
+def as_slack(notice: Notice, console: str | None) -> bytes:
+    """Details go in a `plain_text` block, where Slack makes no link, mention, emoji or formatting of them."""
+    title, link = _escaped(headline(notice)), _link(notice, console)
+    lead = f"*{title}*" + (f"  <{_escaped(link)}|Open the console>" if link else "")
+    blocks = [_section(type="mrkdwn", text=lead, verbatim=True)]
+    details = "\n".join(map(_line, _details(notice)))
+    if len(details) > _LONGEST_SLACK_TEXT:
+        details = details[: details.rindex("\n", 0, _LONGEST_SLACK_TEXT - 1)] + "\n…"
+    if details:
+        blocks.append(_section(type="plain_text", text=details, emoji=False))
+    body = {"text": f"keyhatch: {title}", "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
+    return to_json(body, ensure_ascii=True)
+
+
+def _section(**text: object) -> dict[str, object]:
+    return {"type": "section", "text": text}
+
+
+def _details(notice: Notice) -> list[str]:
+    data = notice.data
+    if not isinstance(data, Group):
+        return [f"{name}: {value}" for name, value in data.details.items() if value and name not in _UNSHOWN]
+    unlisted = data.count - sum(cause.count for cause in data.causes)
+    return [
+        *([f"On behalf of {data.subject}"] if data.subject else []),
+        *(_cause(cause) for cause in sorted(data.causes, key=lambda cause: -cause.count)),
+        *([f"and {unlisted} more"] if unlisted else []),
+    ]
+
+
+def _cause(cause: Cause) -> str:
+    what = f"{cause.kind} in {cause.place}" if cause.kind else f"{cause.code} ({cause.rule})"
+    return (
+        f"{cause.count}x {what}"
+        + (f", {cause.tool}" if cause.tool else "")
+        + (f" to {cause.host}" if cause.host else "")
+    )
+
+
+def _line(text: str) -> str:
+    """It stays one line, so that it cannot pass for another field."""
+    if len(text) > _LONGEST_LINE:
+        text = text[:_LONGEST_LINE] + "…"
+    return _escaped("".join(character if character.isprintable() else " " for character in text))
+
+
+def _escaped(text: str) -> str:
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _link(notice: Notice, console: str | None) -> str | None:
+    if console is None:
+        return None
+    page = (
+        "approvals"
+        if notice.type == "approval_pending"
+        else f"tasks/{notice.data.task}"
+        if notice.data.task
+        else "audit"
+    )
+    return f"{console.rstrip('/')}/console/{page}"

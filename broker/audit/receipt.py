@@ -1,0 +1,83 @@
+"""Adding up one task's records."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from keyhatch.broker.audit import search, store
+from keyhatch.broker.database import now
+from keyhatch.broker.protocol.audit import EventRecord, Finding, RequestRecord
+from keyhatch.broker.protocol.receipt import Account, ChainHead, Findings, Requests
+from keyhatch.broker.protocol.tasks import Task
+
+MOST_GROUPS = 1_000  # a sandbox chooses its hosts and methods, and could make every request a group
+
+_ALIKE = ("tool", "rule", "decision", "outcome", "code", "credential", "method", "host")
+
+
+@dataclass(slots=True)
+class _Totals:
+    message: str | None
+    count: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+def account(connection: sa.Connection, task: Task) -> Account:
+    tally = _Tally()
+    for record in search.of_task(connection, task.id):
+        if isinstance(record, RequestRecord):
+            tally.add_request(record)
+        else:
+            tally.add_event(record)
+    return tally.account(task, ChainHead(**asdict(store.head(connection))))
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[Any, ...], _Totals] = {}
+        self._findings: Counter[Finding] = Counter()
+        self._policies: dict[str | None, None] = {}  # a set that keeps its order
+        self._events: list[EventRecord] = []
+
+    def add_request(self, record: RequestRecord) -> None:
+        alike = tuple(getattr(record, name) for name in _ALIKE)
+        if alike not in self._groups and len(self._groups) >= MOST_GROUPS:
+            alike = (*alike[:-2], None, None)
+        totals = self._groups.setdefault(alike, _Totals(record.message))
+        totals.count += record.count
+        totals.bytes_up += record.bytes_up
+        totals.bytes_down += record.bytes_down
+        self._policies[record.policy] = None
+        for finding in record.findings:
+            crowded = finding not in self._findings and len(self._findings) >= MOST_GROUPS
+            self._findings[Finding(kind=finding.kind, place="elsewhere") if crowded else finding] += 1
+
+    def add_event(self, record: EventRecord) -> None:
+        self._policies[record.details.get("policy")] = None
+        if record.kind in ("task_started", "approval", "credential", "promotion"):
+            self._events.append(record)
+
+    def account(self, task: Task, head: ChainHead) -> Account:
+        groups = [
+            Requests(**dict(zip(_ALIKE, alike, strict=True)), **asdict(totals))
+            for alike, totals in sorted(self._groups.items(), key=lambda item: -item[1].count)
+        ]
+        return Account(
+            time=now(),
+            task=task,
+            complete=bool(self._of_kind("task_started")),
+            policies=tuple(filter(None, self._policies)),
+            requests=tuple(group for group in groups if group.decision != "deny"),
+            refusals=tuple(group for group in groups if group.decision == "deny"),
+            findings=tuple(Findings(**dict(finding), count=n) for finding, n in self._findings.most_common()),
+            approvals=self._of_kind("approval"),
+            leases=tuple({event.details["lease"]: event for event in self._of_kind("credential")}.values()),
+            promotions=self._of_kind("promotion"),
+            chain=head,
+        )
+
+    def _of_kind(self, kind: str) -> tuple[EventRecord, ...]:
+        return tuple(event for event in self._events if event.kind == kind)

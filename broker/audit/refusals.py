@@ -1,0 +1,82 @@
+"""Refusals, counted: for the console's charts, and for a tool's `max_refusals`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from keyhatch.broker.audit.search import span, unindexed
+from keyhatch.broker.audit.tables import micros, records
+from keyhatch.broker.protocol.audit import Report
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.tasks.scope import within
+from keyhatch.config.policy import Policy
+from keyhatch.config.refusal import Code
+
+BLAMED = frozenset(code.value for code in Code if code.status < 500) - {
+    Code.APPROVAL_PENDING,
+    Code.TASK_ENDED,
+}
+"""The refusals that a sandbox brings on itself. Waiting for an approver, or a fault of ours, is not one."""
+
+_TOTAL = sa.func.coalesce(sa.func.sum(records.c["count"]), 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    start: datetime
+    refusals: int
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    name: str | None  # None where a request named none, or a summary covers several
+    refusals: int
+
+
+def over_time(
+    connection: sa.Connection, key: Key, since: datetime, step: timedelta, steps: int
+) -> list[Period]:
+    """Every period, the empty ones too."""
+    index = ((records.c.time - micros(since)) // (step // timedelta(microseconds=1))).label("period")
+    query = sa.select(index, _TOTAL).where(*_refused(connection, key, since)).group_by(sa.text("period"))
+    totals = dict(connection.execute(query).all())
+    return [Period(since + step * number, totals.get(number, 0)) for number in range(steps)]
+
+
+def by_host(connection: sa.Connection, key: Key, since: datetime, limit: int = 10) -> list[Host]:
+    """The most refused first."""
+    host = unindexed(records.c.host).label("name")
+    query = sa.select(host, _TOTAL).where(*_refused(connection, key, since)).group_by(sa.text("name"))
+    return [Host(*row) for row in connection.execute(query.order_by(_TOTAL.desc(), host).limit(limit))]
+
+
+def past_their_limit(connection: sa.Connection, policy: Policy, reports: Sequence[Report]) -> list[str]:
+    """The tasks that these reports, already stored, have brought to a tool's `max_refusals`."""
+    refused = {(r.task, r.tool) for r in reports if r.code in BLAMED and r.task and r.tool}
+    return [
+        task
+        for task, name in refused
+        if (tool := policy.tools.get(name))
+        and tool.max_refusals is not None
+        and _blamed(connection, task, name) >= tool.max_refusals
+    ]
+
+
+def _blamed(connection: sa.Connection, task: str, tool: str) -> int:
+    conditions = (
+        records.c.task == task,
+        unindexed(records.c.tool) == tool,
+        unindexed(records.c.code).in_(BLAMED),
+    )
+    return int(connection.execute(sa.select(_TOTAL).where(*conditions)).scalar_one())
+
+
+def _refused(connection: sa.Connection, key: Key, since: datetime) -> list[sa.ColumnElement[bool]]:
+    return [
+        records.c.decision == "deny",
+        records.c.seq.between(*span(connection, since, None)),
+        records.c.time + 0 >= micros(since),
+        within(key, records.c.task),
+    ]

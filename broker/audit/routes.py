@@ -1,0 +1,117 @@
+"""The record's part of the API."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi.responses import StreamingResponse
+
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.audit import checkpoints, receipt, search
+from keyhatch.broker.audit.service import Recorder
+from keyhatch.broker.audit.store import append
+from keyhatch.broker.core import Broker
+from keyhatch.broker.errors import ApiError
+from keyhatch.broker.protocol.audit import (
+    AuditKeys,
+    AuditPage,
+    AuditQuery,
+    Batch,
+    Checkpoint,
+    Promotion,
+    RecentRefusals,
+    Stored,
+)
+from keyhatch.broker.protocol.keys import Key, Role
+from keyhatch.broker.protocol.receipt import Receipt
+from keyhatch.broker.protocol.workers import Nothing, TokenQuery
+from keyhatch.broker.tasks import store as tasks
+
+RECENT_REFUSALS = 10
+JSON_LINES = "application/x-ndjson"
+
+router = APIRouter(prefix="/v1", tags=["audit"])
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    app.state.recorder = recorder = Recorder(broker)
+    broker.during(recorder.running())
+    broker.every(broker.settings.audit.checkpoint_every.total_seconds(), recorder.checkpoint)
+    broker.every(600, recorder.prune)
+    app.include_router(router)
+
+
+async def _recorder(request: Request) -> Recorder:
+    recorder: Recorder = request.app.state.recorder
+    return recorder
+
+
+CurrentRecorder = Annotated[Recorder, Depends(_recorder)]
+Reader = Annotated[Key, requires(Role.AUDITOR, Role.ORCHESTRATOR)]
+Auditor = Annotated[Key, requires(Role.AUDITOR, teams=False)]
+
+
+@router.get("/audit")
+async def list_records(
+    query: Annotated[AuditQuery, Query()], key: Reader, broker: CurrentBroker
+) -> AuditPage:
+    """An orchestrator may read only the records of one task at a time."""
+    if key.role is Role.ORCHESTRATOR and not query.task:
+        raise ApiError(403, "forbidden", f"the key {key.name} is an orchestrator's, so it must name a `task`")
+    return await broker.database.reading(search.find, key, query)
+
+
+@router.get("/audit/export", response_class=StreamingResponse, responses={200: {"content": {JSON_LINES: {}}}})
+async def export_records(
+    _: Auditor, recorder: CurrentRecorder, after: Annotated[int | None, Query(ge=0)] = None
+) -> StreamingResponse:
+    """The chain as JSON Lines, byte for byte as it was hashed, ending with a checkpoint."""
+    return StreamingResponse(await recorder.export(after), media_type=JSON_LINES)
+
+
+@router.get("/audit/checkpoint")
+async def get_checkpoint(_: Auditor, recorder: CurrentRecorder, broker: CurrentBroker) -> Checkpoint:
+    """A checkpoint that covers every record so far, to keep elsewhere."""
+    return Checkpoint.model_validate(await broker.database.writing(recorder.notary.seal))
+
+
+@router.get("/audit/keys", dependencies=[requires(Role.AUDITOR, Role.ORCHESTRATOR)])
+async def list_audit_keys(broker: CurrentBroker) -> AuditKeys:
+    """The public keys that check checkpoints and receipts."""
+    return AuditKeys(keys=await broker.database.reading(checkpoints.published_keys))
+
+
+@router.get("/tasks/{task_id}/receipt")
+def get_receipt(task_id: str, key: Reader, recorder: CurrentRecorder, broker: CurrentBroker) -> Receipt:
+    with broker.database.read() as connection:
+        (task,) = broker.tasks.described(connection, [tasks.get(connection, task_id, key)])
+        account = receipt.account(connection, task)
+    return Receipt(**dict(account), **recorder.notary.sign(account.model_dump(mode="json")))
+
+
+@router.post("/tasks/{task_id}/promotions", status_code=201)
+def record_promotion(
+    task_id: str,
+    promotion: Promotion,
+    key: Annotated[Key, requires(Role.ORCHESTRATOR)],
+    broker: CurrentBroker,
+) -> Nothing:
+    """Put on record that a sandbox's edits were brought back. The task may have ended."""
+    with broker.database.write() as connection:
+        task = tasks.get(connection, task_id, key)
+        append(connection, "promotion", task=task.id, actor=key.name, **dict(promotion))
+    return Nothing()
+
+
+@router.post("/worker/audit", tags=["worker"])
+async def store_batch(
+    batch: Batch, key: Annotated[Key, requires(Role.PROXY)], recorder: CurrentRecorder
+) -> Stored:
+    return Stored(position=await recorder.take(batch, key.name))
+
+
+@router.post("/worker/audit/refusals", tags=["worker"], dependencies=[requires(Role.PROXY)])
+def list_recent_refusals(query: TokenQuery, broker: CurrentBroker) -> RecentRefusals:
+    with broker.database.read() as connection:
+        task, tool = tasks.holder(connection, query.token)
+        latest = AuditQuery(task=task.id, tool=tool, decision="deny", order="newest", limit=RECENT_REFUSALS)
+        return RecentRefusals.model_validate({"records": search.find(connection, None, latest).records})

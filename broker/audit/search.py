@@ -1,0 +1,89 @@
+"""Reading the record. The work for one page is bounded, however long the chain and however rare the match."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from keyhatch.broker.audit.tables import micros, records
+from keyhatch.broker.protocol.audit import AuditPage, AuditQuery, Record
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.tasks.scope import within
+
+REACH = 25_000
+_NARROWEST_FIRST = ("task", "code", "host", "tool", "decision", "kind")
+_RECORD: TypeAdapter[Record] = TypeAdapter(Record)
+
+type Condition = sa.ColumnElement[bool]
+
+
+def parse(line: str) -> Record:
+    return _RECORD.validate_json(line)
+
+
+def find(connection: sa.Connection, key: Key | None, query: AuditQuery, reach: int = REACH) -> AuditPage:
+    """One page. It looks at `reach` candidates at most, and `next` says where it stopped."""
+    terms = [(records.c[name], value) for name in _NARROWEST_FIRST if (value := getattr(query, name))]
+    newest = query.order == "newest"
+    candidates = sa.select(records.c.seq).order_by(records.c.seq.desc() if newest else records.c.seq)
+    candidates = candidates.where(*(column == value for column, value in terms[:1]))
+    low, high = span(connection, query.since, query.until)
+    if query.after is not None:
+        low, high = (low, min(high, query.after - 1)) if newest else (max(low, query.after + 1), high)
+    if low > high:
+        return AuditPage(records=[], next=None)
+
+    stop = connection.scalar(candidates.where(records.c.seq.between(low, high)).offset(reach).limit(1))
+    if stop is not None:
+        low, high = (stop, high) if newest else (low, stop)
+    matching = candidates.add_columns(records.c.line).where(
+        records.c.seq.between(low, high),
+        *(unindexed(column) == value for column, value in terms[1:]),
+        *_conditions(query),
+        within(key, records.c.task) if key else sa.true(),
+    )
+    rows = connection.execute(matching.limit(query.limit + 1)).all()
+    return AuditPage(
+        records=[parse(row.line) for row in rows[: query.limit]],
+        next=rows[query.limit - 1].seq if len(rows) > query.limit else stop,
+    )
+
+
+def of_task(connection: sa.Connection, task: str) -> Iterator[Record]:
+    """All of one task's records, oldest first, without holding them all."""
+    lines = sa.select(records.c.line).where(records.c.task == task).order_by(records.c.seq)
+    return map(parse, connection.scalars(lines.execution_options(yield_per=1000)))
+
+
+def span(connection: sa.Connection, since: datetime | None, until: datetime | None) -> tuple[int, int]:
+    """The first and last `seq` of a period. A request is recorded when it ends, so `time` is not in order."""
+    if not (since or until):
+        return 1, 2**63 - 1
+    seq = records.c.seq + 0  # or the database would walk the whole table in order, hoping for an early match
+    period = _during(records.c.time, since, until)
+    low, high = connection.execute(sa.select(sa.func.min(seq), sa.func.max(seq)).where(*period)).one()
+    return (1, 0) if low is None else (low, high)
+
+
+def unindexed(column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
+    """Keeps the database to the index that we chose. SQLite, with no statistics, would take any."""
+    return column.concat("")
+
+
+def _conditions(query: AuditQuery) -> Iterator[Condition]:
+    yield from _during(records.c.time + 0, query.since, query.until)
+    if query.kind is None:
+        yield records.c.kind != "checkpoint"
+    if query.text:
+        as_stored = TypeAdapter(str).dump_json(query.text, ensure_ascii=True).decode()[1:-1]
+        yield records.c.line.icontains(as_stored, autoescape=True)
+
+
+def _during(
+    time: sa.ColumnElement[int], since: datetime | None, until: datetime | None
+) -> Iterator[Condition]:
+    if since:
+        yield time >= micros(since)
+    if until:
+        yield time < micros(until)

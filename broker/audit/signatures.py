@@ -1,0 +1,82 @@
+"""Signed JSON documents: checkpoints and receipts. Their `kind` is signed, so neither can pass for the other.
+
+What is signed is the document without `signature` and `hash`, as ASCII JSON with sorted keys and no spaces.
+It can therefore be reformatted by whatever keeps it.
+"""
+
+import json
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
+
+from keyhatch.config.problem import Problem
+
+type Document = dict[str, Any]
+type Trusted = Mapping[str, Ed25519PublicKey]
+
+_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
+
+
+class UnknownKey(Problem):
+    pass
+
+
+class BadSignature(Problem):
+    pass
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    return sha256(key.public_bytes_raw()).hexdigest()[:16]
+
+
+def to_pem(key: Ed25519PublicKey) -> str:
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def from_pem(text: str) -> Trusted:
+    """Every public key in the text, by id."""
+    try:
+        keys = [load_pem_public_key(block.encode()) for block in _PEM.findall(text)]
+    except (ValueError, UnsupportedAlgorithm):
+        keys = []
+    if trusted := {key_id(key): key for key in keys if isinstance(key, Ed25519PublicKey)}:
+        return trusted
+    raise Problem("the key file holds no Ed25519 public key in PEM form; `keyhatch audit key` prints one")
+
+
+def sign(document: Document, key: Ed25519PrivateKey) -> Document:
+    """The fields to add to the document."""
+    named = {"key": key_id(key.public_key())}
+    return {**named, "signature": b64encode(key.sign(_signed_bytes(document | named))).decode()}
+
+
+def verified(text: str | bytes, trusted: Trusted) -> Document:
+    try:
+        document: Document = json.loads(text, object_pairs_hook=_unambiguous)
+        name, signature = str(document["key"]), b64decode(document["signature"], validate=True)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BadSignature("it is not one signed JSON document") from None
+    if name not in trusted:
+        raise UnknownKey(f"it is signed by the key {name[:64]}, which is not among those given")
+    try:
+        trusted[name].verify(signature, _signed_bytes(document))
+    except InvalidSignature:
+        raise BadSignature("its signature does not match") from None
+    return document
+
+
+def _signed_bytes(document: Document) -> bytes:
+    content = {name: value for name, value in document.items() if name not in ("signature", "hash")}
+    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> Document:
+    if len(document := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return document

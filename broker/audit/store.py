@@ -1,0 +1,75 @@
+"""Extending the chain. Write transactions take turns among all brokers, so its head cannot move meanwhile."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic_core import to_json
+
+from keyhatch.broker.audit import chain
+from keyhatch.broker.audit.chain import Head
+from keyhatch.broker.audit.tables import micros, records
+from keyhatch.broker.database import now
+from keyhatch.broker.protocol.audit import Report
+
+_RESERVED = frozenset({"seq", "time", "prev", "hash"})
+_LONGEST_TERM = 255
+_LATEST = sa.select(records.c.seq, records.c.line).order_by(records.c.seq.desc()).limit(1)
+_INSERT = records.insert()
+
+
+def append(connection: sa.Connection, kind: str, *, task: str | None, actor: str, **fields: object) -> None:
+    """Record an event in the write transaction that causes it, so that neither happens alone."""
+    if taken := _RESERVED & fields.keys():
+        raise TypeError(f"the chain itself sets {', '.join(sorted(taken))}")
+    append_event(connection, {"time": now(), "kind": kind, "task": task, "actor": actor, **fields})
+
+
+def append_event(connection: sa.Connection, event: dict[str, Any]) -> str:
+    """Gives the line."""
+    latest, line = chain.link(head(connection), to_json(event, ensure_ascii=True, inf_nan_mode="strings"))
+    row = {
+        "seq": latest.seq,
+        "time": micros(event["time"]),
+        "kind": event["kind"],
+        "task": event["task"],
+        "tool": _term(event.get("tool")),
+        "count": 1,
+        "findings": 0,
+        "line": line.decode(),
+    }
+    connection.execute(_INSERT, row)
+    return line.decode()
+
+
+def append_reports(connection: sa.Connection, reports: Iterable[Report]) -> None:
+    latest, rows = head(connection), []
+    for report in reports:
+        latest, line = chain.link(latest, report.encode())
+        rows.append(
+            {
+                "seq": latest.seq,
+                "time": micros(report.time),
+                "kind": report.kind,
+                "task": _term(report.task),
+                "tool": _term(report.tool),
+                "decision": report.decision,
+                "code": _term(report.code),
+                "host": _term(report.host),
+                "count": report.count,
+                "findings": len(report.findings),
+                "line": line.decode(),
+            }
+        )
+    if rows:
+        connection.execute(_INSERT, rows)
+
+
+def head(connection: sa.Connection) -> Head:
+    row = connection.execute(_LATEST).first()
+    return Head(row.seq, chain.stated_hash(row.line)) if row else chain.GENESIS
+
+
+def _term(text: str | None) -> str | None:
+    """PostgreSQL takes no NUL and indexes no long text, and a refused row would hold up a whole spool."""
+    return text and text[:_LONGEST_TERM].replace("\0", "\ufffd")

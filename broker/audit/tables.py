@@ -1,0 +1,44 @@
+"""`line` is the record. The other columns repeat some of its fields, to search and count by."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from keyhatch.broker.database import Serial, metadata
+
+records = sa.Table(
+    "audit_records",
+    metadata,
+    sa.Column("seq", Serial, primary_key=True, autoincrement=False),
+    sa.Column("time", sa.BigInteger, nullable=False),  # see `micros`
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("task", sa.Text),
+    sa.Column("tool", sa.Text),
+    sa.Column("decision", sa.Text),
+    sa.Column("code", sa.Text),
+    sa.Column("host", sa.Text),
+    sa.Column("count", sa.Integer, nullable=False),
+    sa.Column("findings", sa.Integer, nullable=False),
+    sa.Column("line", sa.Text, nullable=False),
+    *(
+        sa.Index(None, column, "seq")
+        for column in ("time", "kind", "task", "tool", "decision", "code", "host")
+    ),
+)
+spools = sa.Table(
+    "audit_spools",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("position", sa.BigInteger, nullable=False),
+)
+public_keys = sa.Table(
+    "audit_keys",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("pem", sa.Text, nullable=False),
+)
+
+
+def micros(time: datetime) -> int:
+    """A number is cheap to write, and both databases divide it into periods alike."""
+    return round(time.timestamp() * 1e6)

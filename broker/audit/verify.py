@@ -1,0 +1,171 @@
+"""Checking an export, one line at a time, with nothing but the public keys."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from keyhatch.broker.audit import chain, signatures
+from keyhatch.broker.audit.chain import Head
+from keyhatch.broker.audit.signatures import BadSignature, Document, Trusted, UnknownKey
+from keyhatch.config.problem import Problem
+
+
+class Broken(Problem):
+    """`seq` is the first record that cannot be trusted. A receipt has none."""
+
+    def __init__(self, fault: str, seq: int | None, message: str) -> None:
+        super().__init__(message)
+        self.fault, self.seq = fault, seq
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    first: int
+    last: int
+    checkpoints: int
+    keys: Sequence[str]
+    history_changed: Sequence[int]
+    """Where a broker recorded that the database had lost one of its checkpoints."""
+
+
+def vouched_for(document: Document) -> Head:
+    """The record that a verified checkpoint or receipt has seen, and with it all those before."""
+    if document["kind"] == "checkpoint":
+        return Head(document["seq"] - 1, document["prev"])
+    return Head(**document["chain"])
+
+
+def receipt(data: bytes, trusted: Trusted) -> Document:
+    try:
+        document = signatures.verified(data, trusted)
+    except (BadSignature, UnknownKey) as error:
+        raise Broken("unknown_key" if isinstance(error, UnknownKey) else "edited", None, str(error)) from None
+    if document["kind"] != "receipt":
+        raise Problem(
+            "this is a checkpoint, which proves nothing alone; give it to --checkpoint, with an export"
+        )
+    return document
+
+
+def verify(lines: Iterable[bytes], trusted: Trusted, *, after: int = 0, kept: Head | None = None) -> Verified:
+    """`after` is that of a partial export. `kept` is vouched for by something that was kept elsewhere."""
+    rest = ((number, bare) for number, line in enumerate(lines, 1) if (bare := line.strip()))
+    walk = _Walk(trusted, kept, rest)
+    for number, line in rest:
+        walk.step(number, line)
+    return walk.finish(after)
+
+
+class _Walk:
+    def __init__(self, trusted: Trusted, kept: Head | None, rest: Iterator[tuple[int, bytes]]) -> None:
+        self._trusted = trusted
+        self._kept = kept
+        self._rest = rest
+        self._first = 0
+        self._seq = 0
+        self._hash = b""
+        self._signed = 0  # the last record that a checkpoint covers
+        self._oldest_kept = 1  # by retention, as the latest checkpoint states it
+        self._checkpoints = 0
+        self._keys: set[str] = set()
+        self._history_changed: list[int] = []
+
+    def step(self, number: int, line: bytes) -> None:
+        start, digest = chain.START.match(line), chain.hash_of(line)
+        if not self._first:
+            self._begin(start, line)
+        expected = self._seq + 1
+        if not (start and digest):
+            raise Broken(
+                "edited", expected, f"record {expected} was edited: line {number} does not match its hash"
+            )
+        if int(start["seq"]) != expected:
+            raise self._misplaced(number, int(start["seq"]))
+        if line[chain.PREV] != self._hash:
+            raise Broken(
+                "edited",
+                self._seq,
+                f"record {self._seq} was edited and given a new hash, "
+                f"or else record {expected} on line {number} was",
+            )
+        self._advance(expected, digest.encode())
+        if start["kind"] == b"checkpoint":
+            self._checkpoint(number, line)
+        elif start["kind"] == b"history_changed":
+            self._history_changed.append(expected)
+
+    def finish(self, after: int) -> Verified:
+        if not self._first:
+            raise Problem("the export is empty")
+        if self._first > (due := max(after + 1, self._oldest_kept)):
+            raise Broken(
+                "removed",
+                due,
+                f"{_range(due, self._first - 1)} removed from the start, and not by retention. "
+                f"If the export was made with --after {self._first - 1}, give that here too",
+            )
+        if self._kept and self._kept.seq > self._seq:
+            raise Broken("cut_off", self._seq + 1, f"{_range(self._seq + 1, self._kept.seq)} cut off the end")
+        if self._kept and self._kept.seq < self._first - 1:
+            raise Problem(
+                f"the checkpoint is of record {self._kept.seq}, from before this export; give a later one"
+            )
+        if self._signed < self._seq:
+            raise Broken(
+                "unsigned",
+                self._signed + 1,
+                f"{_range(self._signed + 1, self._seq)} signed by no checkpoint: every export ends with one, "
+                "so this one was cut short or added to",
+            )
+        return Verified(self._first, self._seq, self._checkpoints, sorted(self._keys), self._history_changed)
+
+    def _begin(self, start: re.Match[bytes] | None, line: bytes) -> None:
+        """An export may start anywhere. Whether it should have started earlier is known only at its end."""
+        if start is None:
+            raise Problem(
+                "the first line is not a record as `keyhatch audit export` writes it. "
+                "The hashes cover its bytes, so an export must not be reformatted, compressed or re-encoded"
+            )
+        self._first = max(int(start["seq"]), 1)
+        self._signed = self._first - 1
+        self._advance(self._first - 1, line[chain.PREV])
+
+    def _advance(self, seq: int, digest: bytes) -> None:
+        self._seq, self._hash = seq, digest
+        if self._kept and self._kept.seq == seq and self._kept.hash.encode() != digest:
+            raise self._rewritten(
+                min(self._first, seq), seq, "the checkpoint kept elsewhere saw other records"
+            )
+
+    def _checkpoint(self, number: int, line: bytes) -> None:
+        try:
+            checkpoint = signatures.verified(line, self._trusted)
+        except UnknownKey as error:
+            message = f"checkpoint {self._seq} on line {number} cannot be trusted: {error}"
+            raise Broken("unknown_key", self._signed + 1, message) from None
+        except BadSignature:
+            cause = f"the signature on line {number} does not match"
+            raise self._rewritten(self._signed + 1, self._seq, cause) from None
+        self._signed, self._oldest_kept = self._seq, checkpoint["first"]
+        self._checkpoints += 1
+        self._keys.add(checkpoint["key"])
+
+    def _misplaced(self, number: int, found: int) -> Broken:
+        expected = self._seq + 1
+        if found < expected:
+            return Broken("reordered", found, f"record {found} is out of order or repeated, on line {number}")
+        prefix = b'{"seq":%d,' % expected
+        if later := next((later for later, line in self._rest if line.startswith(prefix)), None):
+            return Broken(
+                "reordered", expected, f"record {expected} was moved from line {number} to line {later}"
+            )
+        return Broken("removed", expected, f"{_range(expected, found - 1)} removed, before line {number}")
+
+    def _rewritten(self, first: int, last: int, cause: str) -> Broken:
+        return Broken(
+            "rewritten", first, f"the chain was rewritten somewhere in records {first} to {last}: {cause}"
+        )
+
+
+def _range(first: int, last: int) -> str:
+    return f"record {first} was" if first == last else f"records {first} to {last} were"

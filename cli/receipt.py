@@ -1,0 +1,28 @@
+"""`keyhatch receipt`: the signed account of one task."""
+
+from typing import Annotated, Any
+
+import typer
+from pydantic import RootModel
+
+from keyhatch.broker.client.calls import segment
+from keyhatch.cli.connect import connect
+from keyhatch.cli.options import ConfigOption, new_app
+from keyhatch.cli.output import print_json, warn
+
+app = new_app()
+
+
+@app.command()
+def receipt(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")],
+    _: Annotated[bool, typer.Option("--json", help="It is always JSON.")] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Print the signed account of one task, as JSON that `keyhatch audit verify` can check."""
+    with connect(config) as client:
+        # Not read as a `Receipt`, which would drop a newer broker's fields and so break the signature.
+        document = client.call("GET", f"/v1/tasks/{segment(task)}/receipt", RootModel[dict[str, Any]]).root
+    print_json(document)
+    if (state := document["task"]["state"]) != "ended":
+        warn(f"The task is still {state}, so this receipt is not the last word.")

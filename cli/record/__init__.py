@@ -1,0 +1,1 @@
+"""What `keyhatch audit` does: reading, exporting and verifying, one module each."""

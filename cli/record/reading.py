@@ -1,0 +1,70 @@
+"""Records from the broker, and how one is shown."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+from keyhatch.broker.client import Client
+from keyhatch.broker.protocol.audit import AuditPage, AuditQuery, EventRecord, Record
+from keyhatch.cli.output import printable
+
+POLL_EVERY = 0.5
+
+
+def matching(client: Client, query: AuditQuery) -> Iterator[Record]:
+    """Through every page."""
+    while True:
+        page = client.call("GET", "/v1/audit", AuditPage, query=query.model_dump(mode="json"))
+        yield from page.records
+        if page.next is None:
+            return
+        query = query.model_copy(update={"after": page.next})
+
+
+def tail(client: Client, query: AuditQuery, lines: int, *, follow: bool) -> Iterator[Record]:
+    """Each round is bounded by the end of the chain at its start, so none searches the same records again."""
+    end = _end(client, query)
+    latest = query.model_copy(update={"order": "newest", "after": end + 1, "limit": min(lines or 1, 1000)})
+    yield from reversed(list(islice(matching(client, latest), lines)))
+    while follow:
+        time.sleep(POLL_EVERY)
+        start, end = end, _end(client, query)
+        if end > start:
+            news = matching(client, query.model_copy(update={"after": start, "limit": 1000}))
+            yield from (record for record in news if record.seq <= end)
+
+
+def describe(record: Record) -> str:
+    """One line, whatever a sandbox put in the record."""
+    if isinstance(record, EventRecord):
+        facts = [f"{name}={_brief(value)}" for name, value in record.details.items() if value or value == 0]
+        words = [record.kind, f"by {record.actor}", *facts]
+    else:
+        place = (
+            f"{record.host or ''}{'' if record.port in (None, 443) else f':{record.port}'}{record.path or ''}"
+        )
+        words = [
+            f"{record.decision:5}",
+            f"{record.count} times" if record.kind == "summary" else record.method or "",
+            place,
+            str(record.status or ""),
+            record.code or "",
+            record.outcome if record.outcome not in ("completed", "refused") else "",
+            f"({record.rule})" if record.rule else "",
+            f"with {record.credential}" if record.credential else "",
+            *(f"[found {finding.kind} in {finding.place}]" for finding in record.findings),
+        ]
+    return printable(
+        f"{record.time:%Y-%m-%d %H:%M:%S}Z  {record.task or '-'}  {' '.join(filter(None, words))}"
+    )
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{name}:{item}" for name, item in value.items()]
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _end(client: Client, query: AuditQuery) -> int:
+    latest = AuditQuery(task=query.task, kind=query.kind, order="newest", limit=1)
+    return next((record.seq for record in matching(client, latest)), 0)

@@ -1,0 +1,124 @@
+"""Reading what is to be verified, and saying how it went."""
+
+import os
+import sys
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from itertools import chain as concatenated
+from pathlib import Path
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from keyhatch.broker.audit import chain, signatures, verify
+from keyhatch.broker.audit.chain import Head
+from keyhatch.broker.audit.signatures import Document, Trusted
+from keyhatch.broker.audit.verify import Broken, Verified
+from keyhatch.broker.protocol.audit import AuditKeys
+from keyhatch.cli.connect import connect
+from keyhatch.cli.output import print_json, say, warn
+from keyhatch.config.problem import Problem
+
+LONGEST = 32_000_000  # of a line, a receipt or a key file
+_SHOWN_EVERY = 1_000_000
+
+
+def trusted_keys(path: Path | None, config: Path | None) -> Trusted:
+    if path:
+        return signatures.from_pem(_whole(path).decode(errors="replace"))
+    try:
+        with connect(config) as client:
+            keys = client.call("GET", "/v1/audit/keys", AuditKeys).keys
+    except Problem as problem:
+        raise Problem(f"give --key, since the broker could not be asked for its keys: {problem}") from None
+    warn("Trusting the keys that the broker lists now. For an independent check, give --key.")
+    return signatures.from_pem("".join(keys.values()))
+
+
+def check(path: Path, trusted: Trusted, checkpoint: Path | None, after: int, *, as_json: bool) -> bool:
+    kept = _kept(checkpoint, trusted) if checkpoint else None
+    try:
+        with _opened(path) as file:
+            facts, text = _judge(file, trusted, kept, after)
+    except Broken as broken:
+        facts = {"fault": broken.fault, "seq": broken.seq, "message": str(broken)}
+        text = f"Not verified: {broken}."
+    intact = "fault" not in facts
+    if as_json:
+        print_json({"verified": intact, **facts})
+    else:
+        say(text)
+    return intact
+
+
+def _judge(file: BinaryIO, trusted: Trusted, kept: Head | None, after: int) -> tuple[Document, str]:
+    first = file.readline(LONGEST).removeprefix(BOM_UTF8)
+    if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise Problem("the file is UTF-16, as Windows PowerShell's `>` writes it; convert it to UTF-8")
+    if first.strip() == b"{" or (b'"receipt"' in first and chain.stated_seq(first) is None):
+        if kept or after:
+            raise Problem("--checkpoint and --after are for an export, and this is not one")
+        return _receipt(first + file.read(LONGEST), trusted)
+    with _progress(file) as lines:
+        verified = verify.verify(concatenated([first], lines), trusted, after=after, kept=kept)
+    return asdict(verified), _summary(verified, kept)
+
+
+def _receipt(data: bytes, trusted: Trusted) -> tuple[Document, str]:
+    receipt = verify.receipt(data, trusted)
+    task, key = receipt["task"]["id"], receipt["key"]
+    return {"task": task, "keys": [key]}, f"Verified the receipt of task {task}, signed by the key {key}."
+
+
+def _summary(verified: Verified, kept: Head | None) -> str:
+    lines = [f"Verified records {verified.first} to {verified.last}, signed by {', '.join(verified.keys)}."]
+    if kept:
+        lines.append(f"They agree with the checkpoint kept elsewhere, which saw record {kept.seq}.")
+    else:
+        lines.append("To show that none was cut off the end, give a --checkpoint that was kept elsewhere.")
+    for seq in verified.history_changed:
+        lines.append(f"But record {seq} says that the database had been restored or tampered with before it.")
+    return "\n".join(lines)
+
+
+def _kept(path: Path, trusted: Trusted) -> Head:
+    try:
+        return verify.vouched_for(signatures.verified(_whole(path), trusted))
+    except (signatures.BadSignature, signatures.UnknownKey) as error:
+        raise Problem(f"{path} cannot serve as a checkpoint: {error}") from None
+
+
+def _whole(path: Path) -> bytes:
+    with _opened(path) as file:
+        return file.read(LONGEST)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Problem(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _progress(file: BinaryIO) -> Iterator[Iterator[bytes]]:
+    """The remaining lines, with a bar on a terminal."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Verifying", total=os.fstat(file.fileno()).st_size or None)
+
+        def lines() -> Iterator[bytes]:
+            unshown = 0
+            while line := file.readline(LONGEST):
+                yield line
+                if (unshown := unshown + len(line)) > _SHOWN_EVERY:
+                    progress.advance(bar, unshown)
+                    unshown = 0
+
+        yield lines()
