@@ -1,0 +1,56 @@
+"""`keyhatch ca`: the CA that sandboxes trust. It works on the proxy's own files, with no broker."""
+
+from typing import Annotated
+
+import certifi
+import typer
+
+from keyhatch.cli.options import ConfigOption, JsonOption, new_app
+from keyhatch.cli.output import print_json, say
+from keyhatch.config.model import parse_duration
+from keyhatch.config.settings.loader import load_settings
+from keyhatch.proxy import ca
+
+app = new_app("Export and rotate the proxy's CA.")
+
+
+@app.command()
+def export(
+    bundle: Annotated[
+        bool, typer.Option("--bundle", help="Add the public roots, for SSL_CERT_FILE and its like.")
+    ] = False,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the certificate that sandboxes must trust, in PEM form."""
+    authority = ca.Authority.open(load_settings(config))
+    pem = authority.pem() + (certifi.contents() if bundle else "")
+    if as_json:
+        print_json({"ca_pem": pem, "expires_at": authority.expires_at})
+    else:
+        say(pem.rstrip("\n"))
+
+
+@app.command()
+def rotate(
+    overlap: Annotated[
+        str,
+        typer.Option(metavar="DURATION", help="How long sandboxes that trust only the old CA keep working."),
+    ] = "7d",
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Replace the CA and destroy its key. Running workers follow, and running tasks keep working."""
+    try:
+        duration = parse_duration(overlap)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--overlap") from None
+    signer = ca.rotate(load_settings(config), duration)
+    name, expiry = signer.own.subject.rfc4514_string(), signer.expires_at()
+    old_until = signer.certificates[1].not_valid_after_utc if signer.certificates[1:] else None
+    if as_json:
+        print_json({"subject": name, "expires_at": expiry, "old_ca_works_until": old_until})
+        return
+    say(f"The CA is now {name}, until {expiry:%Y-%m-%d}.")
+    if old_until:
+        say(f"The old one works until {old_until:%Y-%m-%d %H:%M} UTC. Update any image that has it built in.")

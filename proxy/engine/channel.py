@@ -1,0 +1,226 @@
+"""One socket, in clear or in TLS."""
+
+import asyncio
+import select
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, cast
+
+from keyhatch.proxy.engine.failures import log_fault
+from keyhatch.proxy.engine.inbox import PIECE, Inbox
+from keyhatch.proxy.engine.tls import Tls, TlsFailed
+
+_LINGER_SECONDS = 30
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
+
+
+class Receiver(Protocol):
+    def received(self, data: bytes) -> None:
+        """With no data, it is a chance to go on with what has already come."""
+
+    def ended(self, *, clean: bool) -> None:
+        """No more will come. It is `clean` if the peer closed, and not if the connection broke."""
+
+
+class Channel(asyncio.Protocol):
+    """What arrives goes to the receiver, or to `inbox` while there is none."""
+
+    _transport: asyncio.Transport
+
+    def __init__(
+        self, on_made: Callable[[str], None] | None = None, on_lost: Callable[[], None] | None = None
+    ) -> None:
+        self.inbox = Inbox(self._taken)
+        self.tls: Tls | None = None
+        self.open = True
+        """False once nothing more may be written."""
+        self.blocked = False
+        self.moved = asyncio.Event()
+        """Pulsed whenever a blocked writer should look again."""
+        self.may_linger = True
+        self._on_made = on_made
+        self._on_lost = on_lost
+        self._receiver: Receiver | None = None
+        self._handshake: asyncio.Future[None] | None = None
+        self._linger: asyncio.TimerHandle | None = None
+        self._paused = self._peer_done = self._lost = False
+
+    def attach(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self.pause(False)
+        if data := self.inbox.take_all():
+            receiver.received(data)
+        if self.inbox.ended or self.inbox.failure:
+            receiver.ended(clean=self.inbox.ended)
+
+    def detach(self, unread: bytes) -> None:
+        """Go back to filling `inbox`, beginning with what the receiver had not used."""
+        self._receiver = None
+        self.inbox.put(unread)
+        self._taken(0)
+
+    def redeliver(self) -> None:
+        """Soon, and not now, so that a long pipeline neither recurses nor keeps others waiting."""
+        asyncio.get_running_loop().call_soon(self._guarded, self._nudge, b"")
+
+    async def start_tls(self, tls: Tls) -> None:
+        """Raises `TlsFailed`."""
+        self.tls = tls
+        self._handshake = handshake = asyncio.get_running_loop().create_future()
+        self.data_received(self.inbox.take_all())
+        if self._peer_done:
+            self._settle_handshake("the connection closed during the TLS handshake")
+        await handshake
+
+    def write(self, data: bytes) -> None:
+        if data and self.open:
+            self._send(self.tls.encrypt(data) if self.tls else data)
+
+    async def drained(self) -> None:
+        while self.blocked and self.open:
+            await self.moved.wait()
+
+    def pulse(self) -> None:
+        self.moved.set()
+        self.moved.clear()
+
+    def pause(self, paused: bool) -> None:
+        if paused != self._paused and not self._peer_done and not self._transport.is_closing():
+            self._paused = paused
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    def peer_has_left(self) -> bool:
+        """Also true when its FIN waits behind bytes that we have stopped reading."""
+        if self._peer_done or not self._paused:
+            return self._peer_done
+        poll = select.poll()
+        poll.register(self._transport.get_extra_info("socket").fileno(), _HUNG_UP)
+        return bool(poll.poll(0))
+
+    def close(self, *, linger: bool = True) -> None:
+        """Send what is queued, then end cleanly.
+
+        Closing a socket that has unread bytes resets it, which can destroy a response on its way. So to
+        `linger` is to read and drop what still comes, until the peer closes too.
+        """
+        if not self.open:
+            return
+        if self.tls and self.tls.established:
+            self._send(self.tls.farewell())
+        self.open = False
+        self.pause(False)
+        self._watch_closing(self._transport.get_write_buffer_size() + 1)
+        if self._peer_done or not (linger and self.may_linger) or self._transport.is_closing():
+            self._transport.close()
+        else:
+            self._transport.write_eof()
+        self._finish(clean=True)
+
+    def abort(self) -> None:
+        """Reset the connection, so that not even a message that ends by closing looks complete."""
+        self.open = False
+        if not self._lost:
+            with suppress(OSError, AttributeError):  # the transport may have let go of its socket already
+                raw = self._transport.get_extra_info("socket")
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self._transport.abort()
+        self._finish(clean=False)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        on_made, self._on_made = self._on_made, None
+        if on_made and (peer := transport.get_extra_info("peername")):
+            self._guarded(on_made, peer[0])
+        elif on_made:
+            self.abort()  # it was reset before it was accepted
+
+    def data_received(self, data: bytes) -> None:
+        self._guarded(self._receive, data)
+
+    def eof_received(self) -> bool:
+        self._peer_done = True
+        if not self.open:
+            self._transport.close()
+        self._finish(clean=True)
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.open = False
+        self._peer_done = self._lost = True
+        if self._linger:
+            self._linger.cancel()
+        self._finish(clean=False)
+        self.tls = None
+        if on_lost := self._on_lost:
+            self._on_lost = None
+            on_lost()
+
+    def pause_writing(self) -> None:
+        self.blocked = True
+
+    def resume_writing(self) -> None:
+        self.blocked = False
+        self.pulse()
+        self.redeliver()
+
+    def _send(self, data: bytes) -> None:
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _guarded[T](self, step: Callable[[T], None], data: T) -> None:
+        try:
+            if self.open:
+                step(data)
+        except TlsFailed as failure:
+            self._settle_handshake(str(failure))
+            self.abort()
+        except Exception as error:
+            log_fault(error)
+            self.abort()
+
+    def _receive(self, data: bytes) -> None:
+        if tls := self.tls:
+            data = tls.decrypt(data, self._send)
+            if self._handshake and tls.established:
+                self._settle_handshake(None)
+        if data and self._receiver:
+            self._receiver.received(data)
+        elif data:
+            self.inbox.put(data)
+            self._taken(0)
+        if tls and tls.peer_closed:
+            self.eof_received()
+
+    def _nudge(self, nothing: bytes) -> None:
+        if self._receiver:
+            self._receiver.received(nothing)
+
+    def _taken(self, _: int) -> None:
+        if not self._receiver and self.open:
+            self.pause(self.inbox.backlog >= PIECE)
+
+    def _settle_handshake(self, failure: str | None) -> None:
+        handshake, self._handshake = self._handshake, None
+        if handshake and not handshake.done():
+            handshake.set_exception(TlsFailed(failure)) if failure else handshake.set_result(None)
+
+    def _finish(self, *, clean: bool) -> None:
+        """Tell whoever reads or writes that no more will come."""
+        self._settle_handshake("the connection closed during the TLS handshake")
+        self.inbox.end() if clean else self.inbox.fail(ConnectionResetError())
+        self.pulse()
+        if receiver := self._receiver:
+            self._receiver = None
+            receiver.ended(clean=clean)
+
+    def _watch_closing(self, queued_before: int) -> None:
+        """A peer that is still reading gets more time; one that has stopped is cut."""
+        queued = self._transport.get_write_buffer_size()
+        if queued < queued_before:
+            loop = asyncio.get_running_loop()
+            self._linger = loop.call_later(_LINGER_SECONDS, self._watch_closing, queued)
+        else:
+            self.abort()

@@ -1,0 +1,107 @@
+"""The only code that opens a connection. It dials the addresses of a `Route`, and never its name."""
+
+import asyncio
+from base64 import b64encode
+from collections.abc import Sequence
+
+from keyhatch.addons.wire import Headers, RequestHead, Route
+from keyhatch.config.names import authority
+from keyhatch.config.problem import Problem
+from keyhatch.config.settings.proxy import ProxySettings, UpstreamProxy
+from keyhatch.proxy.engine import failures
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.http1 import OriginHttp1
+from keyhatch.proxy.engine.http2 import OriginHttp2
+from keyhatch.proxy.engine.stream import OriginConnection
+from keyhatch.proxy.engine.tls import H2, OriginFacing
+
+type Peer = tuple[str, int]
+
+
+class Dialler:
+    """Whatever a method has opened is aborted if it fails or is cancelled. The caller sets the time limit."""
+
+    def __init__(self, settings: ProxySettings) -> None:
+        self._tls = OriginFacing(settings.upstream_ca)
+        self._limits = settings.limits
+        self._proxy = settings.upstream_proxy
+        self._to_proxy = _proxy_fields(self._proxy)
+
+    async def open_http(self, route: Route) -> tuple[OriginConnection, Peer]:
+        channel, peer = await self._connect(route)
+        connection = OriginHttp1(
+            channel, self._limits.header_size, None if route.addresses else self._to_proxy
+        )
+        channel.attach(connection)
+        return connection, peer
+
+    async def open_https(self, route: Route, protocols: Sequence[bytes]) -> tuple[OriginConnection, Peer]:
+        """Raises `TlsFailed`."""
+        channel, peer = await self.open_raw(route)
+        try:
+            await channel.start_tls(tls := self._tls.connect(route.host, protocols))
+            connection: OriginHttp1 | OriginHttp2
+            if tls.conn.alpn == H2:
+                channel.attach(connection := OriginHttp2(channel, self._limits.header_size))
+                await connection.greeted()
+            else:
+                channel.attach(connection := OriginHttp1(channel, self._limits.header_size))
+        except BaseException:
+            channel.abort()
+            raise
+        return connection, peer
+
+    async def open_raw(self, route: Route) -> tuple[Channel, Peer]:
+        channel, peer = await self._connect(route)
+        if not route.addresses:
+            try:
+                await self._tunnel(channel, route)
+            except BaseException:
+                channel.abort()
+                raise
+        return channel, peer
+
+    async def _connect(self, route: Route) -> tuple[Channel, Peer]:
+        peers = route.addresses or self._proxy_peer()
+        why = "it has no address"
+        for peer in peers:
+            # An address that swallows packets, as IPv6 often does, must leave time for the next.
+            patience = (
+                None if peer is peers[-1] else self._limits.connect_timeout.total_seconds() / len(peers)
+            )
+            try:
+                async with asyncio.timeout(patience):
+                    _, channel = await asyncio.get_running_loop().create_connection(Channel, *peer)
+            except OSError as error:
+                why = failures.describe(error).lower()
+            else:
+                return channel, peer
+        raise failures.unreachable(route.host if route.addresses else "the corporate proxy", why)
+
+    def _proxy_peer(self) -> tuple[Peer, ...]:
+        return ((self._proxy.address.host, self._proxy.address.port),) if self._proxy else ()
+
+    async def _tunnel(self, channel: Channel, route: Route) -> None:
+        connection = OriginHttp1(channel, self._limits.header_size, self._to_proxy)
+        channel.attach(connection)
+        stream = connection.open_stream()
+        host = (b"Host", authority(route.host, route.port).encode())
+        stream.begin(RequestHead("http", route.host, route.port, b"CONNECT", b"", (host,)), 0)
+        stream.finish()
+        status = (await stream.inbox.head()).status
+        if not 200 <= status < 300:
+            raise failures.unreachable(route.host, f"the corporate proxy answered {status}")
+        connection.hand_over()
+
+
+def _proxy_fields(proxy: UpstreamProxy | None) -> Headers:
+    if not (proxy and proxy.password_file):
+        return ()
+    try:
+        password = proxy.password_file.read_text(encoding="utf-8-sig").rstrip("\r\n")
+    except (OSError, UnicodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise Problem(
+            f"Cannot read proxy.upstream_proxy.password_file {proxy.password_file}: {why}."
+        ) from None
+    return ((b"Proxy-Authorization", b"Basic " + b64encode(f"{proxy.username}:{password}".encode())),)

@@ -1,0 +1,92 @@
+"""The engine's own refusals. None quotes a peer, whose bytes may hold a credential."""
+
+import logging
+import os
+import traceback
+from datetime import timedelta
+
+from keyhatch.config.model import format_duration, format_size
+from keyhatch.config.refusal import Code, Refused, builtin
+
+log = logging.getLogger(__name__)
+
+
+class Malformed(ValueError):
+    """A peer broke the protocol. The text is our own, and completes "it is malformed: ..."."""
+
+
+class HeadTooLarge(Malformed):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"its headers are larger than {format_size(limit)} (proxy.limits.header_size)")
+
+
+class Unanswered(Refused):
+    """The origin dropped a request before any answer, as it may when it retires a connection."""
+
+    def __init__(self, *, unread: bool) -> None:
+        super().__init__(origin_failed("closed the connection without answering").refusal)
+        self.unread = unread
+        """Whether the origin said that it had not acted on the request."""
+
+
+def log_fault(error: BaseException) -> None:
+    """Its type and place, and not its text, in which a parser quotes its input."""
+    place = "".join(traceback.format_tb(error.__traceback__))
+    log.error("Cut a stream after an unexpected %s\n%s", type(error).__name__, place)
+
+
+def describe(error: OSError) -> str:
+    """The system's words for it, without the addresses that asyncio adds."""
+    known = error.errno is not None and error.errno > 0
+    return os.strerror(error.errno or 0) if known else error.strerror or "No answer"
+
+
+def bad_request(fault: Malformed) -> Refused:
+    rule = "header-size" if isinstance(fault, HeadTooLarge) else "http"
+    return builtin(Code.BAD_REQUEST, rule, f"The request cannot be accepted: {fault}.")
+
+
+def bad_response(fault: Malformed) -> Refused:
+    return builtin(Code.UPSTREAM_FAILED, "upstream", f"The origin's response cannot be accepted: {fault}.")
+
+
+def origin_failed(what: str) -> Refused:
+    return builtin(Code.UPSTREAM_FAILED, "upstream", f"The origin {what}. Try again later.")
+
+
+def broke_off() -> Refused:
+    return origin_failed("closed the connection before the end of its response")
+
+
+def unreachable(host: str, why: str) -> Refused:
+    return builtin(Code.UPSTREAM_FAILED, "upstream", f"Cannot connect to {host}: {why}.")
+
+
+def connect_timeout(host: str, limit: timedelta) -> Refused:
+    message = f"{host} accepted no connection within {format_duration(limit)}. Try again later."
+    return builtin(Code.UPSTREAM_TIMEOUT, "connect-timeout", message)
+
+
+def idle_timeout(limit: timedelta) -> Refused:
+    message = f"Nothing was sent or received for {format_duration(limit)} (proxy.limits.idle_timeout)."
+    return builtin(Code.UPSTREAM_TIMEOUT, "idle-timeout", message)
+
+
+def header_timeout(limit: timedelta) -> Refused:
+    message = f"The request's headers took more than {format_duration(limit)} (proxy.limits.header_timeout)."
+    return builtin(Code.BAD_REQUEST, "header-timeout", message)
+
+
+def too_many_connections(setting: str) -> Refused:
+    message = f"This address has too many connections open (proxy.limits.{setting}). Close some."
+    return builtin(Code.RATE_LIMITED, "connections", message, retry_after=1)
+
+
+def message_too_large(limit: int) -> Refused:
+    message = f"A WebSocket message is larger than {format_size(limit)} (proxy.limits.websocket_message)."
+    return builtin(Code.BODY_TOO_LARGE, "websocket-message", message)
+
+
+def wrong_server_name(host: str) -> Refused:
+    message = f"A passthrough tunnel to {host} must carry TLS with that server name."
+    return builtin(Code.NAME_MISMATCH, "one-name", message)

@@ -1,0 +1,230 @@
+"""The checks on a head as it comes in, and the fields that belong to one hop alone."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from mitmproxy import http
+from mitmproxy.net.http.validate import parse_content_length
+
+from keyhatch.addons.wire import Headers, RequestHead, ResponseHead, Route, header, without
+from keyhatch.config.names import DEFAULT_PORTS, authority
+from keyhatch.proxy.engine.failures import HeadTooLarge, Malformed
+
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_TARGET = re.compile(rb"/[\x21-\x7e\x80-\xff]*|\*")
+
+# RFC 9110 section 7.6.1, and those that the engine acts on itself.
+_ONE_HOP = frozenset(
+    (b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade")
+)
+_NOT_UPSTREAM = _ONE_HOP | {b"expect", b"http2-settings"}
+# Alt-Svc would send the client round the proxy.
+_NOT_DOWNSTREAM = _ONE_HOP | {b"alt-svc", b"proxy-authenticate", b"proxy-authentication-info"}
+_NOT_TRAILERS = _NOT_UPSTREAM | _NOT_DOWNSTREAM | {b"content-length", b"host", b"proxy-authorization"}
+_CANNOT_BE_NAMED_AWAY = frozenset((b"content-length", b"content-encoding", b"host", b"proxy-authorization"))
+_NOT_FORWARDED = frozenset((b"proxy-authorization", b"transfer-encoding"))
+# An extension could compress messages past the scanner and the size limit.
+_NOT_IN_UPGRADE = (_NOT_UPSTREAM | {b"sec-websocket-extensions"}) - {b"upgrade"}
+_OVERHEAD_OF_A_FIELD = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """The tunnel in which a request arrived."""
+
+    scheme: Literal["http", "https"]
+    host: str
+    port: int
+    sni: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """A request's head, and what its one-hop fields asked of the engine."""
+
+    head: RequestHead
+    expects_continue: bool
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether it asks the listener itself if it is well. No other request has no host."""
+        return not self.head.host
+
+
+def check_fields(fields: Headers) -> None:
+    """Refuse whatever another parser could read as a different set of fields."""
+    if not fields:
+        return
+    names, values = zip(*fields, strict=True)
+    if not all(names) or not _TOKEN.fullmatch(b"".join(names)):
+        raise Malformed("a header's name holds a character that names may not")
+    if _CONTROL.search(b"".join(values)):
+        raise Malformed("a header is folded, or holds a control character")
+
+
+def check_size(fields: Headers, first_line: int, limit: int) -> None:
+    if first_line + sum([len(name) + len(value) + _OVERHEAD_OF_A_FIELD for name, value in fields]) > limit:
+        raise HeadTooLarge(limit)
+
+
+def content_length(fields: Headers) -> int | None:
+    value = header(fields, b"content-length")
+    return None if value is None else _parse_length(value)
+
+
+def read_request(request: http.Request, place: Place | None, *, has_body: bool, limit: int) -> Arrival:
+    data, fields = request.data, request.data.headers.fields
+    check_size(fields, len(data.method) + len(data.path) + len(data.authority), limit)
+    _check_request_line(data.method, data.path, inside_tunnel=place is not None)
+    index = _index(fields)
+    length = _length(index, data.http_version)
+    if length is None and not has_body:
+        length = 0
+    elif length and not has_body:
+        raise Malformed("it has a Content-Length and no body")
+    if has_body and data.method == b"CONNECT":
+        raise Malformed("CONNECT has no body")
+    _check_host(index.get(b"host"), data)
+    where = place or _place_of(data)
+    if place and data.scheme and data.scheme != place.scheme.encode():
+        raise Malformed("its scheme is not that of its tunnel")
+    named = data.authority if place and data.authority else None
+    kept = _end_to_end(fields, index, _is_upgrade(index, data, length))
+    head = RequestHead(
+        where.scheme, where.host, where.port, data.method, data.path, kept, length, where.sni, named
+    )
+    expects = has_body and b"100-continue" in _tokens(index, b"expect") and data.http_version != b"HTTP/1.0"
+    return Arrival(head, expects)
+
+
+def read_response(response: http.Response, limit: int) -> ResponseHead:
+    data, fields = response.data, response.data.headers.fields
+    check_size(fields, len(data.reason), limit)
+    if not 100 <= data.status_code <= 999 or _CONTROL.search(data.reason):
+        raise Malformed("its status line is not valid")
+    index = _index(fields)
+    _length(index, data.http_version)
+    dropped = _NOT_DOWNSTREAM | (_tokens(index, b"connection") - _CANNOT_BE_NAMED_AWAY)
+    if data.status_code == 101:
+        dropped -= {b"connection", b"upgrade"}
+    return ResponseHead(data.status_code, _drop(fields, index, dropped), data.reason)
+
+
+def read_trailers(fields: Headers, limit: int) -> Headers:
+    check_size(fields, 0, limit)
+    check_fields(fields)
+    return without(fields, _NOT_TRAILERS)
+
+
+def outbound(head: RequestHead, route: Route) -> RequestHead:
+    """The gate's head as it may leave. It is checked again, for a credential with a line break in it."""
+    _check_request_line(head.method, head.target, inside_tunnel=True)
+    check_fields(head.headers)
+    fields = without(head.headers, _NOT_FORWARDED)
+    return RequestHead(
+        head.scheme,
+        route.host,
+        route.port,
+        head.method,
+        head.target,
+        fields,
+        head.length,
+        None,
+        head.authority,
+    )
+
+
+def inbound(head: ResponseHead) -> ResponseHead:
+    """The gate's head as it may go to the sandbox."""
+    check_fields((*head.headers, (b"reason", head.reason)))
+    return head
+
+
+def host_of(head: RequestHead) -> bytes:
+    """For a request that has no Host header."""
+    return head.authority or authority(head.host, head.port, DEFAULT_PORTS[head.scheme]).encode()
+
+
+def _index(fields: Headers) -> dict[bytes, bytes]:
+    check_fields(fields)
+    index = {name.lower(): value for name, value in fields}
+    if len(index) < len(fields):
+        repeated = defaultdict(list)
+        for name, value in fields:
+            repeated[name.lower()].append(value)
+        index = {name: b", ".join(values) for name, values in repeated.items()}
+    return index
+
+
+def _tokens(index: dict[bytes, bytes], name: bytes) -> set[bytes]:
+    return {token.strip() for token in index[name].lower().split(b",")} if name in index else set()
+
+
+def _drop(fields: Headers, index: dict[bytes, bytes], names: frozenset[bytes]) -> Headers:
+    return fields if names.isdisjoint(index) else without(fields, names)
+
+
+def _check_request_line(method: bytes, target: bytes, *, inside_tunnel: bool) -> None:
+    if not _TOKEN.fullmatch(method):
+        raise Malformed("its method is not a token")
+    if method.upper() == b"CONNECT":
+        if inside_tunnel or target or method != b"CONNECT":
+            raise Malformed("CONNECT takes HOST:PORT, and cannot be sent inside a tunnel")
+    elif not _TARGET.fullmatch(target):
+        raise Malformed("its target is not a path, or holds a space or a control character")
+
+
+def _check_host(host: bytes | None, data: http.RequestData) -> None:
+    if host is not None and b"," in host:
+        raise Malformed("it names more than one Host")
+    if host is None and not data.authority and data.http_version != b"HTTP/1.0":
+        raise Malformed("it has no Host header")
+
+
+def _length(index: dict[bytes, bytes], version: bytes) -> int | None:
+    """RFC 9112 section 6, with every ambiguous case refused."""
+    if version not in (b"HTTP/1.1", b"HTTP/2.0", b"HTTP/1.0"):
+        raise Malformed("its HTTP version is not supported")
+    coding, length = index.get(b"transfer-encoding"), index.get(b"content-length")
+    if coding is not None and (coding.lower() != b"chunked" or length is not None or version != b"HTTP/1.1"):
+        raise Malformed("Transfer-Encoding must be `chunked` alone, in HTTP/1.1, with no Content-Length")
+    return None if length is None else _parse_length(length)
+
+
+def _parse_length(value: bytes) -> int:
+    try:
+        return parse_content_length(value)
+    except ValueError:
+        raise Malformed("its Content-Length is not one number") from None
+
+
+def _place_of(data: http.RequestData) -> Place:
+    if data.path == b"/healthz" and not data.authority:
+        return Place("http", "", 0)
+    if not data.host:
+        raise Malformed("this is a proxy, so name it in HTTPS_PROXY instead of sending requests to it")
+    if data.scheme not in (b"", b"http"):
+        raise Malformed("only an http:// URL may be sent in clear; the client must use CONNECT for https://")
+    return Place("http", data.host, data.port)
+
+
+def _is_upgrade(index: dict[bytes, bytes], data: http.RequestData, length: int | None) -> bool:
+    return (
+        index.get(b"upgrade", b"").lower() == b"websocket"
+        and (data.method, data.http_version, length) == (b"GET", b"HTTP/1.1", 0)
+        and b"upgrade" in _tokens(index, b"connection")
+    )
+
+
+def _end_to_end(fields: Headers, index: dict[bytes, bytes], upgrade: bool) -> Headers:
+    """Dropped before the gate sees them, so that Connection cannot name away a header that it adds."""
+    named = _tokens(index, b"connection") - _CANNOT_BE_NAMED_AWAY - {b"upgrade"}
+    kept = _drop(fields, index, (_NOT_IN_UPGRADE if upgrade else _NOT_UPSTREAM) | named)
+    if upgrade:
+        kept += ((b"Connection", b"Upgrade"),)
+    if b"trailers" in _tokens(index, b"te"):  # gRPC servers insist on it
+        kept += ((b"te", b"trailers"),)
+    return kept

@@ -1,0 +1,29 @@
+"""What mitmproxy's layers need in order to run without the rest of mitmproxy."""
+
+from copy import copy
+from dataclasses import dataclass
+from typing import cast
+
+from mitmproxy.connection import Client, ConnectionState
+from mitmproxy.options import Options
+from mitmproxy.proxy.context import Context
+
+
+@dataclass(frozen=True, slots=True)
+class _Options:
+    """The options that the layers read. Should an upgrade read another, it fails instead of guessing."""
+
+    proxy_debug: bool = False
+    validate_inbound_headers: bool = True
+    http2_ping_keepalive: int = 0
+
+
+_OPTIONS = cast(Options, _Options())
+# A layer uses its connection only to address commands, and each of ours has a socket to itself.
+_SHARED = Context(Client(peername=("", 0), sockname=("", 0), state=ConnectionState.OPEN), _OPTIONS)
+
+
+def new_context() -> Context:
+    context = copy(_SHARED)
+    context.layers = []
+    return context

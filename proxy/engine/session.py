@@ -1,0 +1,239 @@
+"""All that belongs to one client's socket."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Coroutine
+from dataclasses import dataclass, field
+from functools import cached_property
+from ipaddress import IPv6Address, ip_address
+from typing import Any
+
+from keyhatch.addons.wire import Address, Gate, Reply, RequestHead, ResponseHead, Visit
+from keyhatch.config.refusal import Refused
+from keyhatch.config.settings.proxy import ProxySettings
+from keyhatch.proxy.engine import failures
+from keyhatch.proxy.engine.census import Census
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.dialler import Dialler
+from keyhatch.proxy.engine.exchange import LiveExchange, send_reply
+from keyhatch.proxy.engine.heads import Arrival, Place
+from keyhatch.proxy.engine.http1 import ClientHttp1
+from keyhatch.proxy.engine.http2 import ClientHttp2
+from keyhatch.proxy.engine.origins import Origins
+from keyhatch.proxy.engine.stream import Stream
+from keyhatch.proxy.engine.tls import H2, ClientFacing, TlsFailed
+from keyhatch.proxy.engine.tunnel import LiveTunnel
+from keyhatch.proxy.engine.watch import Watch
+from keyhatch.proxy.proxy_protocol import parse_proxy_header
+
+log = logging.getLogger(__name__)
+
+_TLS_HANDSHAKE = b"\x16"
+_WELL = Reply(ResponseHead(200, ((b"Content-Type", b"text/plain"),)), b"ok\n")
+
+
+@dataclass(slots=True)
+class Shared:
+    """What the sessions of one listener have in common."""
+
+    settings: ProxySettings
+    gate: Gate
+    tls: ClientFacing
+    dialler: Dialler
+    strangers: Census
+    everyone: Census
+    sessions: set["Session"] = field(default_factory=set)
+    draining: bool = False
+
+
+class Session:
+    source: Address
+
+    def __init__(self, shared: Shared) -> None:
+        self.limits = shared.settings.limits
+        self.origins = Origins(shared.dialler, self.limits.connect_timeout)
+        self.watches: set[Watch] = set()
+        self.channel = Channel(self._made, self._lost)
+        self._shared = shared
+        self._connection: ClientHttp1 | ClientHttp2 | None = None
+        self._tasks: dict[asyncio.Task[Any], Stream[ResponseHead] | None] = {}
+        self._opened_at = self._idle_since = time.monotonic()
+        self._begun_at: float | None = None
+        self._served = self._gone = False
+
+    @cached_property
+    def _visit(self) -> Visit:
+        """Made on first use, so that a health check never troubles the gate."""
+        return self._shared.gate.visit(self)
+
+    def authenticated(self) -> None:
+        self._shared.strangers.discharge(self)
+
+    def cut(self) -> None:
+        self.channel.abort()
+        self._stop_work()
+
+    def arrived(self, stream: Stream[ResponseHead], arrival: Arrival) -> None:
+        self._begun_at = None
+        self._spawn(self._attend(stream, arrival), stream)
+
+    def rejected(self, stream: Stream[ResponseHead] | None, refused: Refused) -> None:
+        reply = self._visit.rejected(refused.refusal)
+        if stream:
+            send_reply(stream, reply)
+            stream.release()
+
+    def abandoned(self, stream: Stream[ResponseHead]) -> None:
+        for task, its in self._tasks.items():
+            if its is stream and not stream.done:
+                task.cancel()
+
+    def left(self) -> None:
+        if any(stream and not stream.done for stream in self._tasks.values()):
+            self.cut()
+        else:
+            self.channel.close()
+
+    def wind_down(self) -> None:
+        if self._connection:
+            self._connection.wind_down()
+
+    def sweep(self, now: float) -> None:
+        """Enforce the limits on time."""
+        self.origins.sweep(now)
+        for watch in self.watches:
+            if now - watch.active_at > self.limits.idle_timeout.total_seconds():
+                watch.fail(failures.idle_timeout(self.limits.idle_timeout))
+        if self._connection and self.channel.open and not self._tasks:
+            self._sweep_idle(self._connection, now)
+
+    def _sweep_idle(self, connection: ClientHttp1 | ClientHttp2, now: float) -> None:
+        self._begun_at = (self._begun_at or now) if connection.mid_message else None
+        stranger = self in self._shared.strangers
+        since = self._opened_at if stranger else self._begun_at
+        overdue = since is not None and now - since > self.limits.header_timeout.total_seconds()
+        dismissed = self._shared.draining and self._served and connection.flushed and not self._begun_at
+        if overdue and self._begun_at:
+            connection.turn_away(failures.header_timeout(self.limits.header_timeout))
+        elif overdue or dismissed or now - self._idle_since > self.limits.idle_timeout.total_seconds():
+            self.channel.close(linger=self.channel.blocked)
+
+    def _made(self, peer: str) -> None:
+        self._shared.sessions.add(self)
+        self.source = _unmapped(ip_address(peer))
+        if any(self.source in network for network in self._shared.settings.proxy_protocol_from):
+            self._spawn(self._open_in_time(self._read_proxy_header()))
+        else:
+            self._admit()
+
+    async def _read_proxy_header(self) -> None:
+        data = b""
+        while (header := parse_proxy_header(data)) is None:
+            if self.channel.inbox.ended and len(data) == self.channel.inbox.size:
+                raise EOFError
+            data = await self.channel.inbox.peek(len(data) + 1)
+        self.channel.detach(self.channel.inbox.take_all()[header.size :])
+        self.source = _unmapped(header.source or self.source)
+        self._admit()
+
+    def _admit(self) -> None:
+        connection = ClientHttp1(self.channel, self, None, self.limits.header_size)
+        if not self._shared.everyone.admit(self, self.source):
+            full = "connections"
+        elif not self._shared.strangers.admit(self, self.source):
+            full = "unauthenticated_connections"
+        else:
+            self._speak(connection)
+            return
+        self.channel.may_linger = False
+        connection.turn_away(failures.too_many_connections(full))
+
+    def _speak(self, connection: ClientHttp1 | ClientHttp2) -> None:
+        self._connection = connection
+        self._served = False
+        self.channel.attach(connection)
+        if self._shared.draining and not connection.multiplexed:
+            connection.wind_down()
+
+    def _open_inside(self, head: RequestHead) -> None:
+        self._connection = None
+        self._spawn(self._open_in_time(self._sniff(head.host, head.port)))
+
+    async def _sniff(self, host: str, port: int) -> None:
+        """TLS or HTTP/1, and nothing else: what is neither fails to parse."""
+        channel, limit = self.channel, self.limits.header_size
+        if not (await channel.inbox.peek(1)).startswith(_TLS_HANDSHAKE):
+            self._speak(ClientHttp1(channel, self, Place("http", host, port), limit))
+            return
+        await channel.start_tls(tls := self._shared.tls.accept(host))
+        place = Place("https", host, port, tls.server_name)
+        self._speak((ClientHttp2 if tls.conn.alpn == H2 else ClientHttp1)(channel, self, place, limit))
+
+    async def _open_in_time(self, opening: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(self.limits.header_timeout.total_seconds()):
+                await opening
+        except (OSError, EOFError, ValueError, TlsFailed) as failure:
+            if isinstance(failure, TlsFailed) and failure.distrusted:
+                log.info("A client at %s does not trust the proxy's CA", self.source)
+            self.cut()
+
+    async def _attend(self, stream: Stream[ResponseHead], arrival: Arrival) -> None:
+        connection = self._connection
+        assert connection
+        self._served = True
+        if arrival.is_probe:
+            send_reply(stream, _WELL, arrival.head.method)
+        elif arrival.head.method == b"CONNECT":
+            assert isinstance(connection, ClientHttp1)
+            await self._visit.connect(LiveTunnel(self, connection, stream, arrival.head, self._open_inside))
+        else:
+            await self._visit.request(LiveExchange(self, connection, stream, arrival))
+
+    def _spawn(self, work: Coroutine[Any, Any, None], stream: Stream[ResponseHead] | None = None) -> None:
+        asyncio.Task(self._run(work, stream), loop=asyncio.get_running_loop(), eager_start=True)
+
+    async def _run(self, work: Coroutine[Any, Any, None], stream: Stream[ResponseHead] | None) -> None:
+        """However the work ends, a response that is not whole is cut."""
+        task = asyncio.current_task()
+        assert task
+        self._tasks[task] = stream
+        try:
+            await work
+        except Exception as error:
+            failures.log_fault(error)
+            if stream is None:
+                self.channel.abort()
+        finally:
+            del self._tasks[task]
+            self._idle_since = time.monotonic()
+            if stream:
+                stream.release()
+            self._retire()
+
+    def _stop_work(self) -> None:
+        self.origins.close()
+        for task, stream in self._tasks.items():
+            if not (stream and stream.done) and not task.cancelling():
+                task.cancel()
+
+    def _lost(self) -> None:
+        self._gone = True
+        self._shared.strangers.discharge(self)
+        self._shared.everyone.discharge(self)
+        self._stop_work()
+        self._retire()
+
+    def _retire(self) -> None:
+        """The gate hears of the end when its last task has finished."""
+        if self._gone and not self._tasks and self in self._shared.sessions:
+            self._shared.sessions.remove(self)
+            self.origins.close()
+            self._connection = None
+            if visit := self.__dict__.pop("_visit", None):
+                visit.closed()
+
+
+def _unmapped(address: Address) -> Address:
+    return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address

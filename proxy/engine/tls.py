@@ -1,0 +1,196 @@
+"""TLS on one channel, and the contexts that it starts from."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any, cast
+
+import certifi
+from cryptography import x509
+from mitmproxy.proxy import commands, events
+from mitmproxy.proxy.layer import CommandGenerator
+from mitmproxy.proxy.layers.tls import TLSLayer
+from OpenSSL import SSL, crypto
+
+from keyhatch.config.names import normalise_host
+from keyhatch.proxy.ca import Authority
+from keyhatch.proxy.ca_files import read_certificates
+from keyhatch.proxy.engine.layers import new_context
+
+H1, H2 = b"http/1.1", b"h2"
+_CIPHERS = b"ECDHE+AESGCM:ECDHE+CHACHA20"  # for TLS 1.2; those of TLS 1.3 are all sound
+_OLDER_CIPHERS = b":DHE+AESGCM:ECDHE+AES:RSA+AESGCM:!aNULL"  # which some origins still need
+
+
+class TlsFailed(Exception):
+    """Its text is OpenSSL's reason, and holds none of the peer's bytes."""
+
+    @property
+    def no_common_protocol(self) -> bool:
+        return "no application protocol" in str(self)
+
+    @property
+    def distrusted(self) -> bool:
+        return any(alert in str(self) for alert in ("unknown ca", "bad certificate", "certificate unknown"))
+
+    @property
+    def for_people(self) -> str:
+        text = str(self)
+        if reason := text.partition("Certificate verify failed: ")[2]:
+            return f"its certificate is not trusted ({reason}). A private CA belongs in proxy.upstream_ca"
+        if "TLS version" in text:
+            return "it offers neither TLS 1.2 nor TLS 1.3"
+        return "it does not speak TLS" if "does not speak" in text else "the TLS handshake failed"
+
+
+class Tls(TLSLayer):
+    """mitmproxy's TLS layer, made to fail on a bad record where it would log and carry on."""
+
+    def __init__(self, connection: SSL.Connection) -> None:
+        context = new_context()
+        super().__init__(context, copy(context.client))
+        context.layers.clear()
+        self.tls = connection
+        self.established = False
+        self.peer_closed = False
+        self._plaintext = b""
+
+    @property
+    def server_name(self) -> str | None:
+        name = self.tls.get_servername()
+        return None if name is None else name.decode("latin-1")
+
+    def decrypt(self, data: bytes, send: Callable[[bytes], None]) -> bytes:
+        for command in self.receive_data(data) if self.established else self._shake_hands(data):
+            if isinstance(command, commands.SendData):
+                send(command.data)
+            elif isinstance(command, commands.Log):
+                raise TlsFailed("a TLS record was damaged, or the peer sent an alert")
+        plaintext, self._plaintext = self._plaintext, b""
+        return plaintext
+
+    def encrypt(self, data: bytes) -> bytes:
+        self.tls.sendall(data)
+        return self._output(len(data))
+
+    def farewell(self) -> bytes:
+        """The alert that tells a clean end from a cut."""
+        with suppress(SSL.Error):
+            self.tls.shutdown()
+            return self._output(0)
+        return b""
+
+    def event_to_child(self, event: events.Event) -> CommandGenerator[None]:
+        if isinstance(event, events.DataReceived):
+            self._plaintext += event.data
+        else:
+            self.peer_closed = True
+        yield from ()
+
+    def _shake_hands(self, data: bytes) -> CommandGenerator[None]:
+        self.established, error = yield from self.receive_handshake_data(data)
+        if error:
+            raise TlsFailed(error)
+
+    def _output(self, expected: int) -> bytes:
+        """All that OpenSSL has to send. A short read shows that it is all, which saves an exception."""
+        room = expected + expected // 64 + 512
+        output = piece = self.tls.bio_read(room)
+        with suppress(SSL.WantReadError):
+            while len(piece) == room:
+                output += (piece := self.tls.bio_read(room))
+        return output
+
+
+class ClientFacing:
+    """Plays the origin, towards sandboxes."""
+
+    def __init__(self, authority: Authority) -> None:
+        self._authority = authority
+        self._chain = authority.chain()
+        self._context = self._new_context()
+
+    def accept(self, host: str) -> Tls:
+        if (chain := self._authority.chain()) != self._chain:
+            self._chain = chain
+            self._context = self._new_context()
+        connection = SSL.Connection(self._context)
+        connection.set_app_data(host)
+        connection.set_accept_state()
+        return Tls(connection)
+
+    def _new_context(self) -> SSL.Context:
+        context = _context(SSL.TLS_SERVER_METHOD, _CIPHERS)
+        context.use_privatekey(self._authority.leaf_key)
+        context.set_tlsext_servername_callback(self._present_leaf)
+        context.set_alpn_select_callback(_choose_protocol)
+        for certificate in self._chain:
+            context.add_extra_chain_cert(certificate)
+        return context
+
+    def _present_leaf(self, connection: SSL.Connection) -> None:
+        """For the name that the client will check, so that it can read a refusal for `name_mismatch`."""
+        name = connection.get_servername()
+        try:
+            host = normalise_host(name.decode("ascii") if name else connection.get_app_data())
+        except ValueError:
+            host = "keyhatch.invalid"
+        connection.use_certificate(self._authority.leaf(host))
+
+
+class OriginFacing:
+    """Plays the client, towards origins. It trusts certifi's roots and the operator's, never the system's."""
+
+    def __init__(self, extra_roots: Sequence[Path]) -> None:
+        self._context = _context(SSL.TLS_CLIENT_METHOD, _CIPHERS + _OLDER_CIPHERS)
+        self._context.set_verify(SSL.VERIFY_PEER)
+        self._context.load_verify_locations(certifi.where())
+        self._trust([root for path in extra_roots for root in read_certificates(path)])
+
+    def connect(self, host: str, protocols: Sequence[bytes]) -> Tls:
+        connection = SSL.Connection(self._context)
+        _expect_name(connection, host)
+        connection.set_alpn_protos(list(protocols))
+        connection.set_connect_state()
+        return Tls(connection)
+
+    def _trust(self, roots: Sequence[x509.Certificate]) -> None:
+        store = self._context.get_cert_store()
+        assert store
+        for root in roots:
+            store.add_cert(crypto.X509.from_cryptography(root))
+
+
+def _context(method: int, ciphers: bytes) -> SSL.Context:
+    context = SSL.Context(method)
+    context.set_min_proto_version(SSL.TLS1_2_VERSION)
+    context.set_cipher_list(ciphers)
+    context.set_options(SSL.OP_NO_COMPRESSION | SSL.OP_NO_RENEGOTIATION | SSL.OP_NO_TICKET)
+    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+    context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+    return context
+
+
+def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> Any:
+    return next((each for each in (H2, H1) if each in offered), SSL.NO_OVERLAPPING_PROTOCOLS)
+
+
+def _expect_name(connection: SSL.Connection, host: str) -> None:
+    """Have OpenSSL check the name during the handshake. pyOpenSSL has no public call for it."""
+    openssl = cast(Any, SSL)._lib
+    checks = openssl.SSL_get0_param(cast(Any, connection)._ssl)
+    openssl.X509_VERIFY_PARAM_set_hostflags(
+        checks, openssl.X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS | openssl.X509_CHECK_FLAG_NEVER_CHECK_SUBJECT
+    )
+    try:
+        address = ip_address(host).packed
+    except ValueError:
+        name = host.encode("ascii")
+        connection.set_tlsext_host_name(name)
+        accepted = name and openssl.X509_VERIFY_PARAM_set1_host(checks, name, len(name))
+    else:
+        accepted = openssl.X509_VERIFY_PARAM_set1_ip(checks, address, len(address))
+    if accepted != 1:
+        raise TlsFailed("its name cannot be checked")

@@ -1,0 +1,112 @@
+"""One CONNECT request as the gate sees it."""
+
+import asyncio
+from collections.abc import Callable
+
+from mitmproxy.proxy.layers.tls import parse_client_hello
+
+from keyhatch.addons.wire import Meter, Reply, RequestHead, ResponseHead, Route
+from keyhatch.config.names import normalise_host
+from keyhatch.proxy.addresses import is_address
+from keyhatch.proxy.engine import failures
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.exchange import Surroundings, send_reply
+from keyhatch.proxy.engine.http1 import ClientHttp1
+from keyhatch.proxy.engine.inbox import Inbox
+from keyhatch.proxy.engine.stream import Stream
+from keyhatch.proxy.engine.watch import Watch
+
+_ESTABLISHED = ResponseHead(200, (), b"Connection established")
+_LONGEST_HELLO = 2**15
+_SERVER_NAME = 0
+
+
+class LiveTunnel:
+    def __init__(
+        self,
+        session: Surroundings,
+        client: ClientHttp1,
+        stream: Stream[ResponseHead],
+        head: RequestHead,
+        open_inside: Callable[[RequestHead], None],
+    ) -> None:
+        self.head = head
+        self.address: str | None = None
+        self._session = session
+        self._client = client
+        self._stream = stream
+        self._open_inside = open_inside
+
+    def reply(self, reply: Reply) -> None:
+        if not self._stream.begun:
+            send_reply(self._stream, reply)
+        elif self._client.channel.open:
+            self._client.channel.abort()
+
+    def intercept(self) -> None:
+        self._accept()
+        self._stream.done = True
+        self._open_inside(self.head)
+
+    async def splice(self, route: Route, meter: Meter) -> None:
+        client = self._accept()
+        origin = None
+        try:
+            await self._check_hello(client.inbox, route.host)
+            origin, (self.address, _) = await self._session.origins.raw(route)
+            async with Watch(self._session.watches) as watch:
+                watch.alongside(_copy(client, origin, meter, watch, outbound=True))
+                await _copy(origin, client, meter, watch, outbound=False)
+        except BaseException:
+            client.abort()
+            if origin:
+                origin.abort()
+            raise
+
+    def _accept(self) -> Channel:
+        if self._stream.begun:
+            raise RuntimeError("this tunnel has already been accepted or turned down")
+        self._stream.begun = True
+        return self._client.switch(_ESTABLISHED)
+
+    async def _check_hello(self, inbox: Inbox, host: str) -> None:
+        timeout = self._session.limits.header_timeout
+        try:
+            async with asyncio.timeout(timeout.total_seconds()):
+                names = await _server_names(inbox)
+            # TLS has no name for an address (RFC 6066 section 3).
+            agreed = [normalise_host(name) for name in names] == ([] if is_address(host) else [host])
+        except TimeoutError:
+            raise failures.header_timeout(timeout) from None
+        except ValueError:
+            agreed = False
+        if not agreed:
+            raise failures.wrong_server_name(host)
+
+
+async def _server_names(inbox: Inbox) -> list[str]:
+    """Every name in the ClientHello, since an origin might not read the first. Raises `ValueError`."""
+    data = b""
+    while (hello := parse_client_hello(data)) is None:
+        if len(data) > _LONGEST_HELLO or (inbox.ended and len(data) == inbox.size):
+            raise ValueError("no ClientHello")
+        data = await inbox.peek(len(data) + 1)
+    return [hello.sni or "" for kind, _ in hello.extensions if kind == _SERVER_NAME]
+
+
+async def _copy(source: Channel, sink: Channel, meter: Meter, watch: Watch, *, outbound: bool) -> None:
+    while data := await _read(source):
+        await meter(len(data), outbound=outbound)
+        sink.write(data)
+        watch.progress()
+        await sink.drained()
+    sink.close()
+    source.close()
+
+
+async def _read(source: Channel) -> bytes:
+    """A reset counts as an end. The TLS inside tells the two apart for the peers."""
+    try:
+        return await source.inbox.read()
+    except ConnectionError:
+        return b""

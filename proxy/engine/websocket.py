@@ -1,0 +1,106 @@
+"""WebSocket messages, each gathered whole so that the relay sees all of it before any of it passes."""
+
+from typing import cast
+
+from wsproto.frame_protocol import CloseReason, Frame, FrameProtocol, Opcode, ParseFailed
+
+from keyhatch.addons.wire import Relay
+from keyhatch.config.refusal import Code, Refused
+from keyhatch.proxy.engine import failures
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.failures import Malformed
+from keyhatch.proxy.engine.watch import Watch
+
+
+async def relay_websocket(client: Channel, origin: Channel, relay: Relay, watch: Watch, limit: int) -> None:
+    """Until both have said goodbye or one has left. Both channels end up closed."""
+    inward = _Direction(origin, client, relay, watch, limit, outbound=False)
+    outward = _Direction(client, origin, relay, watch, limit, outbound=True)
+    try:
+        watch.alongside(outward.run(inward))
+        await inward.run(outward)
+    except BaseException:
+        origin.abort()
+        if client.open:
+            client.abort()
+        raise
+
+
+class _Direction:
+    def __init__(
+        self, source: Channel, sink: Channel, relay: Relay, watch: Watch, limit: int, *, outbound: bool
+    ) -> None:
+        self._source = source
+        self._sink = sink
+        self._relay = relay
+        self._watch = watch
+        self._limit = limit
+        self._outbound = outbound
+        self._reader = FrameProtocol(client=not outbound, extensions=[])
+        self._writer = FrameProtocol(client=outbound, extensions=[])
+        self._message = bytearray()
+        self._said_goodbye = False
+
+    async def run(self, other: "_Direction") -> None:
+        try:
+            while data := await self._read():
+                self._reader.receive_bytes(data)
+                await self._pass_frames()
+                if self._said_goodbye and other._said_goodbye:
+                    break
+        except Refused as refused:
+            self._watch.fail(refused)
+            (other if self._outbound else self)._explain(refused.refusal.code)
+            raise
+        self._sink.close()
+        self._source.close()
+
+    async def _read(self) -> bytes:
+        try:
+            data = await self._source.inbox.read()
+        except ConnectionError:
+            if self._said_goodbye:
+                return b""
+            raise failures.origin_failed("reset the WebSocket") from None
+        return b"" if self._said_goodbye else data  # nothing may follow a close frame
+
+    async def _pass_frames(self) -> None:
+        try:
+            for frame in self._reader.received_frames():
+                self._sink.write(bytes(await self._translate(frame)))
+                self._watch.progress()
+                await self._sink.drained()
+        except ParseFailed:
+            fault = Malformed("it holds a WebSocket frame that is not valid")
+            raise (failures.bad_request if self._outbound else failures.bad_response)(fault) from None
+
+    async def _translate(self, frame: Frame) -> bytes | bytearray:
+        if frame.opcode is Opcode.CLOSE:
+            code, reason = cast(tuple[int, str], frame.payload)
+            reason = (await self._screen(reason.encode())).decode(errors="replace")
+            self._said_goodbye = True
+            return self._writer.close(code, reason)
+        payload = frame.payload.encode() if isinstance(frame.payload, str) else cast(bytes, frame.payload)
+        if frame.opcode is Opcode.PING:
+            return self._writer.ping(await self._screen(payload))
+        if frame.opcode is Opcode.PONG:
+            return self._writer.pong(await self._screen(payload))
+        self._message += payload
+        if len(self._message) > self._limit:
+            raise failures.message_too_large(self._limit)
+        return await self._whole_message(frame.opcode) if frame.message_finished else b""
+
+    async def _whole_message(self, kind: Opcode) -> bytearray:
+        message, self._message = bytes(self._message), bytearray()
+        message = await self._screen(message)
+        return self._writer.send_data(message.decode(errors="replace") if kind is Opcode.TEXT else message)
+
+    async def _screen(self, payload: bytes) -> bytes:
+        return await self._relay.message(bytes(payload), outbound=self._outbound)
+
+    def _explain(self, code: Code) -> None:
+        """A close frame is the only way left to tell the sandbox why."""
+        status = CloseReason.MESSAGE_TOO_BIG if code is Code.BODY_TOO_LARGE else CloseReason.POLICY_VIOLATION
+        if code is not Code.UPSTREAM_FAILED:
+            self._sink.write(bytes(self._writer.close(status, f"keyhatch: {code}")))
+            self._sink.close()

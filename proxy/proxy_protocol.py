@@ -1,0 +1,57 @@
+"""The header in which a load balancer names its client: versions 1 and 2 of HAProxy's PROXY protocol."""
+
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+
+from keyhatch.addons.wire import Address
+
+_TEXT = b"PROXY "
+_LONGEST_TEXT = 107
+_BINARY = b"\r\n\r\n\x00\r\nQUIT\n"
+_FIXED_PART = 16
+_LOCAL, _PROXY = 0x20, 0x21
+_TCP4, _TCP6 = 0x11, 0x21
+
+
+@dataclass(frozen=True, slots=True)
+class ProxyHeader:
+    size: int
+    source: Address | None = None  # none when the balancer speaks for itself, as in a health check
+
+
+def parse_proxy_header(data: bytes) -> ProxyHeader | None:
+    """None until there are bytes enough; of size 0 if there is no header. Raises `ValueError`."""
+    if data.startswith(_TEXT):
+        return _parse_text(data)
+    if data.startswith(_BINARY):
+        return _parse_binary(data)
+    return None if _TEXT.startswith(data) or _BINARY.startswith(data) else ProxyHeader(0)
+
+
+def _parse_text(data: bytes) -> ProxyHeader | None:
+    line, end, _ = data[:_LONGEST_TEXT].partition(b"\r\n")
+    if not end and len(data) < _LONGEST_TEXT:
+        return None
+    size = len(line) + len(end)
+    match line.decode("ascii").split(" ") if end else []:
+        case [_, "UNKNOWN", *_]:
+            return ProxyHeader(size)
+        case [_, "TCP4", source, _, _, _]:
+            return ProxyHeader(size, IPv4Address(source))
+        case [_, "TCP6", source, _, _, _]:
+            return ProxyHeader(size, IPv6Address(source))
+    raise ValueError("not a PROXY line")
+
+
+def _parse_binary(data: bytes) -> ProxyHeader | None:
+    size = _FIXED_PART + int.from_bytes(data[14:_FIXED_PART])
+    if len(data) < size:
+        return None
+    command, family, addresses = data[12], data[13], data[_FIXED_PART:size]
+    if command == _LOCAL:
+        return ProxyHeader(size)
+    if command == _PROXY and family == _TCP4 and len(addresses) >= 12:
+        return ProxyHeader(size, IPv4Address(addresses[:4]))
+    if command == _PROXY and family == _TCP6 and len(addresses) >= 36:
+        return ProxyHeader(size, IPv6Address(addresses[:16]))
+    raise ValueError("not a PROXY header for TCP")

@@ -1,0 +1,106 @@
+"""From an allowed name to the addresses that may be dialled for it."""
+
+import errno
+import socket
+from collections.abc import Sequence
+from functools import lru_cache
+from ipaddress import ip_address
+
+from keyhatch.addons.wire import Address, Network, Route
+from keyhatch.config.refusal import Code, Refused, builtin
+from keyhatch.config.settings import Settings
+from keyhatch.config.settings.values import Endpoint
+from keyhatch.proxy.addresses import AddressClass, classify, destination, is_address
+from keyhatch.proxy.resolver import Lookup, Resolver, system_lookup
+
+_MOST_ADDRESSES = 8
+_classify = lru_cache(4096)(classify)
+
+
+class VettingRouter:
+    def __init__(self, settings: Settings, lookup: Lookup = system_lookup) -> None:
+        proxy = settings.proxy
+        self._resolver = Resolver(lookup, proxy.limits.connect_timeout.total_seconds())
+        self._upstream = proxy.upstream_proxy
+        self._listeners = _listeners(settings)
+        self._given = {
+            (name.host, name.port): Route(name.host, name.port, ((target.host, target.port),))
+            for name, target in proxy.connect_to.items()
+        }
+
+    async def route(self, host: str, port: int, networks: Sequence[Network]) -> Route:
+        if given := self._given.get((host, port)):
+            return given
+        direct = self._is_direct(host, port)
+        # Behind a corporate proxy there is often no DNS, so only a literal address can be vetted.
+        addresses = await self._resolve(host) if direct else _literal(host)
+        for address in addresses:
+            # One bad address refuses the name: whoever mixes them is trying to be lucky.
+            _vet(host, address, networks)
+            await self._refuse_own(host, destination(address), port)
+        return Route(host, port, tuple((str(a), port) for a in addresses[:_MOST_ADDRESSES] if direct))
+
+    def _is_direct(self, host: str, port: int) -> bool:
+        return self._upstream is None or any(
+            pattern.covers_name(host) and pattern.port in (None, port) for pattern in self._upstream.bypass
+        )
+
+    async def _resolve(self, host: str) -> tuple[Address, ...]:
+        try:
+            addresses = _literal(host) or await self._resolver.resolve(host)
+        except TimeoutError:
+            raise builtin(
+                Code.UPSTREAM_TIMEOUT, "dns", f"Resolving {host} took too long. Try again."
+            ) from None
+        except OSError:
+            addresses = ()
+        if not addresses:
+            raise builtin(Code.UPSTREAM_FAILED, "dns", f"{host} does not resolve. Check its spelling.")
+        return addresses
+
+    async def _refuse_own(self, host: str, address: Address, port: int) -> None:
+        for listener in self._listeners:
+            if listener.port == port and (_is_this_machine(address) or await self._names(listener, address)):
+                raise _not_allowed(
+                    "own-listener", f"{host}:{port} is keyhatch itself, which no rule can allow."
+                )
+
+    async def _names(self, listener: Endpoint, address: Address) -> bool:
+        try:
+            return address in (_literal(listener.host) or await self._resolver.resolve(listener.host))
+        except socket.gaierror:
+            return False  # a name that only sandboxes can resolve, such as their name for this machine
+
+
+def _listeners(settings: Settings) -> list[Endpoint]:
+    endpoints = (settings.proxy.listen, settings.proxy.advertise, settings.broker.listen)
+    return [endpoint for endpoint in endpoints if endpoint]
+
+
+def _literal(host: str) -> tuple[Address, ...]:
+    return (ip_address(host),) if is_address(host) else ()
+
+
+def _vet(host: str, address: Address, networks: Sequence[Network]) -> None:
+    kind = _classify(address)
+    if kind is AddressClass.PUBLIC:
+        return
+    if not kind.can_be_granted:
+        raise _not_allowed("address", f"{host} resolves to {kind.value}, which no rule can allow.")
+    if not any(destination(address) in network for network in networks):
+        advice = "Ask the operator to add its range to the rule's `networks`."
+        raise _not_allowed("address", f"{host} resolves to {kind.value}. {advice}")
+
+
+def _is_this_machine(address: Address) -> bool:
+    """Only an address of this machine can be bound. Nothing is sent."""
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
+            probe.bind((str(address), 0))
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+    return True
+
+
+def _not_allowed(rule: str, message: str) -> Refused:
+    return builtin(Code.ADDRESS_NOT_ALLOWED, rule, message)

@@ -1,0 +1,152 @@
+"""The engine alone, in this process, behind a gate that a test can script."""
+
+import asyncio
+import ssl
+import threading
+
+import httpx
+import uvloop
+
+from keyhatch.addons.wire import Reply, ResponseHead
+from keyhatch.config.refusal import Refused
+from keyhatch.config.settings import Settings
+from keyhatch.proxy.ca import Authority
+from keyhatch.proxy.engine import serve
+from keyhatch.proxy.router import VettingRouter
+from tests.harness.programs import free_port
+
+
+class PassRelay:
+    async def request_data(self, data):
+        return data
+
+    async def request_end(self, trailers):
+        return b"", trailers
+
+    async def response_head(self, head):
+        return head
+
+    async def response_data(self, data):
+        return data
+
+    async def response_end(self, trailers):
+        return b"", trailers
+
+    async def message(self, data, *, outbound):
+        return data
+
+
+def worded(refusal):
+    fields = (b"X-Code", refusal.code.encode()), (b"X-Rule", refusal.rule.encode())
+    return Reply(ResponseHead(refusal.code.status, fields), refusal.message.encode())
+
+
+class OpenGate:
+    """Lets everything through. A test replaces `relay`, `on_request` or `on_connect`."""
+
+    def __init__(self, router):
+        self.router = router
+        self.relay = PassRelay()
+        self.heads, self.refusals, self.clients, self.closed, self.cancelled = [], [], [], [], []
+
+    def visit(self, client):
+        self.clients.append(client)
+        return _Visit(self, client)
+
+    async def on_connect(self, tunnel, client):
+        client.authenticated()
+        tunnel.intercept()
+
+    async def on_request(self, exchange):
+        await self.forward(exchange)
+
+    async def forward(self, exchange, head=None):
+        await exchange.forward(head or exchange.head, await self.route(exchange.head), self.relay)
+
+    async def route(self, head):
+        return await self.router.route(head.host, head.port, ())
+
+    def rejected(self, refusal):
+        self.refusals.append(refusal)
+        return worded(refusal)
+
+
+class _Visit:
+    def __init__(self, gate, client):
+        self._gate, self._client = gate, client
+
+    async def connect(self, tunnel):
+        await self._attend(tunnel, self._gate.on_connect(tunnel, self._client))
+
+    async def request(self, exchange):
+        self._gate.heads.append(exchange.head)
+        await self._attend(exchange, self._gate.on_request(exchange))
+
+    def rejected(self, refusal):
+        return self._gate.rejected(refusal)
+
+    def closed(self):
+        self._gate.closed.append(self._client)
+
+    async def _attend(self, subject, work):
+        try:
+            await work
+        except Refused as refused:
+            subject.reply(self._gate.rejected(refused.refusal))
+        except asyncio.CancelledError:
+            self._gate.cancelled.append(subject.head)
+            raise
+
+
+async def no_such_name(name):
+    raise OSError(f"{name} is not resolved in tests")
+
+
+class Engine:
+    """Runs on a loop in a thread of its own, so that tests can use blocking clients."""
+
+    def __init__(self, folder, **proxy):
+        self.port = free_port()
+        proxy.setdefault("listen", f"127.0.0.1:{self.port}")
+        self.settings = Settings.model_validate({"state_dir": folder / "state", "proxy": proxy})
+        self.authority = Authority.open(self.settings)
+        self.gate = OpenGate(VettingRouter(self.settings, no_such_name))
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.ca_file = folder / "proxy-ca.pem"
+        self.ca_file.write_text(self.authority.pem())
+
+    def __enter__(self):
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._serving = serve(self.settings.proxy, self.authority, self.gate)
+        try:
+            self.listener = self.run(self._serving.__aenter__()).result()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.run(self._serving.__aexit__(None, None, None)).result()
+        self._stop()
+
+    def _stop(self):
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def call(self, function):
+        self._loop.call_soon_threadsafe(function)
+
+    def tls(self, *protocols):
+        context = ssl.create_default_context(cafile=self.ca_file)
+        if protocols:
+            context.set_alpn_protocols(protocols)
+        return context
+
+    def client(self, *, h2=False):
+        return httpx.Client(proxy=self.url, verify=self.tls(), http2=h2, trust_env=False, timeout=60)
