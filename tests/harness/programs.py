@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from keyhatch.cli.servers import free_port as free_port
+
 KEYHATCH = str(Path(sys.executable).with_name("keyhatch"))
 
 
@@ -25,17 +27,6 @@ def need(program):
 def clean_environment(**extra):
     """None of this machine's proxies, registries, certificates or keys."""
     return {"PATH": os.environ["PATH"], "LANG": "C.UTF-8", "AWS_EC2_METADATA_DISABLED": "true", **extra}
-
-
-def free_port():
-    """A port that no other caller is given, in any process, for about a minute.
-
-    Closing the accepted side first leaves the port in TIME_WAIT. The kernel will not hand it out again, but a
-    server that sets SO_REUSEADDR, as all of ours do, can bind it.
-    """
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
-        server.accept()[0].close()
-        return server.getsockname()[1]
 
 
 def eventually(check, *, timeout=60.0):
