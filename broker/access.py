@@ -3,11 +3,10 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Security
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 
 from keyhatch.broker.core import Broker
 from keyhatch.broker.errors import ApiError
-from keyhatch.broker.keys import store
 from keyhatch.broker.protocol.keys import Key, Role
 
 _BEARER = HTTPBearer(
@@ -43,12 +42,8 @@ def requires(*roles: Role, teams: bool = True) -> Any:
     says `teams=False`, which turns away every confined key.
     """
 
-    async def caller(
-        broker: CurrentBroker, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
-    ) -> Key:
-        if bearer is None:
-            raise ApiError(401, "unauthenticated", "send an API key as `Authorization: Bearer KEY`")
-        key = await broker.database.reading(store.authenticate, bearer.credentials)
+    async def caller(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Key:
+        key: Key = request.state.key  # the door has authenticated it
         check_role(key, *roles)
         if key.confined and not teams:
             raise ApiError(

@@ -4,8 +4,9 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from keyhatch.broker import errors, health
+from keyhatch.broker import errors, health, metrics
 from keyhatch.broker.core import Broker
+from keyhatch.broker.door import Door
 from keyhatch.broker.features import FEATURES
 from keyhatch.broker.keys import routes as keys
 from keyhatch.broker.protocol.base import ErrorAnswer
@@ -24,7 +25,9 @@ def create_app(broker: Broker) -> FastAPI:
         redoc_url=None,
     )
     app.state.broker = broker
+    app.add_middleware(Door, broker.database)
     errors.install(app)
+    metrics.install(broker, app)
     for router in (tasks.router, keys.router, workers.router, health.router):
         app.include_router(router)
     for install in FEATURES:

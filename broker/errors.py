@@ -1,7 +1,6 @@
 """The one place where failures become HTTP answers."""
 
 import logging
-from http import HTTPStatus
 
 import sqlalchemy as sa
 from fastapi import FastAPI, Request
@@ -10,11 +9,12 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from keyhatch.broker.protocol.base import ErrorAnswer, ErrorDetail
-from keyhatch.config.refusal import Refusal, Refused
+from keyhatch.config.refusal import Refused
 
 log = logging.getLogger(__name__)
 
 _MOST_COMPLAINTS = 10
+_CODES = {403: "forbidden", 404: "not_found", 405: "method_not_allowed", 408: "timeout", 413: "too_large"}
 
 
 class ApiError(Exception):
@@ -34,9 +34,11 @@ def invalid(message: str) -> ApiError:
     return ApiError(422, "invalid", message)
 
 
-def error_response(error: ApiError, refusal: Refusal | None = None) -> JSONResponse:
+def answer_for(failure: Exception) -> JSONResponse:
+    error = _translate(failure)
+    refusal = failure.refusal if isinstance(failure, Refused) else None
     answer = ErrorAnswer(error=ErrorDetail(code=error.code, message=error.message), refusal=refusal)
-    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else getattr(failure, "headers", None)
     return JSONResponse(answer.model_dump(mode="json", exclude_none=True), error.status, headers)
 
 
@@ -46,10 +48,7 @@ def install(app: FastAPI) -> None:
 
 
 async def _answer(request: Request, error: Exception) -> JSONResponse:
-    response = error_response(_translate(error), error.refusal if isinstance(error, Refused) else None)
-    if isinstance(error, HTTPException):
-        response.headers.update(error.headers or {})
-    return response
+    return answer_for(error)
 
 
 def _translate(error: Exception) -> ApiError:
@@ -61,7 +60,7 @@ def _translate(error: Exception) -> ApiError:
         case RequestValidationError():
             return invalid(_complaints(error))
         case HTTPException():
-            return ApiError(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail)
+            return ApiError(error.status_code, _CODES.get(error.status_code, "invalid"), error.detail)
         case sa.exc.DataError():
             return invalid("a value holds a NUL character or is too large to store")
         case (

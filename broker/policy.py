@@ -9,9 +9,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from keyhatch.broker.audit.store import append
 from keyhatch.broker.background import Background
 from keyhatch.broker.database import Database, metadata
 from keyhatch.broker.events import Events
+from keyhatch.broker.keys.store import BROKER
 from keyhatch.broker.protocol.workers import PolicyPublished
 from keyhatch.config.loader import load_policy, policy_files
 from keyhatch.config.policy import Policy
@@ -27,6 +29,7 @@ published = sa.Table(
     sa.Column("document", sa.Text, nullable=False),
 )
 
+_LONGEST_MESSAGE = 4000
 _ROLLOUT = 5.0  # seconds for which replicas' files may differ before it is an alert
 
 type _Stamp = tuple[object, ...]
@@ -94,6 +97,7 @@ class PublishedPolicy:
         log.info("policy %s is in force", policy.hash)
         if connection.scalar(sa.select(published.c.hash)) != policy.hash:
             event = self._events.publish(connection, PolicyPublished(hash=policy.hash))
+            append(connection, "policy_loaded", task=None, actor=BROKER, policy=policy.hash)
             connection.execute(published.delete())
             connection.execute(
                 published.insert().values(hash=policy.hash, event=event, document=policy.to_json())
@@ -123,6 +127,9 @@ class PublishedPolicy:
 
     async def _alert(self, kind: str, message: str) -> None:
         log.error("%s", message)
+        await self._database.writing(
+            append, kind, task=None, actor=BROKER, message=message[:_LONGEST_MESSAGE]
+        )
 
 
 def document_unless(connection: sa.Connection, known: str | None) -> str | None:

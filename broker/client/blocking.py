@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from keyhatch.broker.client import calls
 from keyhatch.broker.client.calls import Attempts, Body, Call, Query, TaskOptions
-from keyhatch.broker.client.transport import BrokerError, Brokers, http_options, read
+from keyhatch.broker.client.transport import BrokerError, Brokers, describe, http_options, read
+from keyhatch.broker.protocol.base import Message
 from keyhatch.broker.protocol.tasks import StartedTask, Task
 
 
@@ -71,6 +72,31 @@ class Client:
     ) -> T:
         """Any other call of the API."""
         return self._send(Call(method, path, answer, body, query or {}, repeatable=method == "GET"))
+
+    def lines(self, path: str, *, query: Query | None = None) -> Iterator[bytes]:
+        """The whole lines of a streamed GET. Once it has begun, a failure is never retried."""
+        response = self._open(Call("GET", path, Message, None, query or {}, repeatable=True))
+        try:
+            rest = b""
+            for data in response.iter_bytes():
+                *whole, rest = (rest + data).split(b"\n")
+                yield from whole
+        except httpx.HTTPError as error:
+            raise BrokerError(f"the broker's answer broke off ({describe(error)})") from None
+        finally:
+            response.close()
+
+    def _open(self, call: Call[Message]) -> httpx.Response:
+        attempts = Attempts(call, self._brokers)
+        while True:
+            try:
+                response = self._http.send(self._http.build_request(**call.to(attempts.url)), stream=True)
+                if not response.is_success:
+                    response.read()
+                    read(response, call.answer)
+                return response
+            except (httpx.HTTPError, BrokerError) as error:
+                attempts.failed(error)
 
     def _send[T: BaseModel](self, call: Call[T]) -> T:
         attempts = Attempts(call, self._brokers)

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter
 
 from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.audit.store import append
 from keyhatch.broker.keys import store
 from keyhatch.broker.paging import Paged
 from keyhatch.broker.protocol.keys import CreatedKey, Key, KeyList, Name, NewKey, Role
@@ -37,5 +38,6 @@ def rotate_signing_keys(key: Admin, broker: CurrentBroker) -> Nothing:
     """Every broker signs new task tokens with a new key. The tokens of running tasks keep working."""
     with broker.database.write() as connection:
         broker.events.publish(connection, SigningKeysRotated())
+        append(connection, "signing_key_rotated", task=None, actor=key.name)
         broker.signer.rotate()
     return Nothing()

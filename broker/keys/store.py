@@ -6,6 +6,7 @@ import secrets
 
 import sqlalchemy as sa
 
+from keyhatch.broker.audit.store import append
 from keyhatch.broker.database import Serial, Timestamp, metadata, now
 from keyhatch.broker.errors import ApiError, not_found
 from keyhatch.broker.paging import Page
@@ -56,6 +57,7 @@ def revoke(connection: sa.Connection, name: str, actor: str) -> Key:
     if row.revoked_at is None:
         revocation = api_keys.update().where(api_keys.c.name == name).values(revoked_at=now())
         row = connection.execute(revocation.returning(api_keys)).one()
+        append(connection, "key_revoked", task=None, actor=actor, name=name)
     return Key.model_validate(row._mapping)
 
 
@@ -95,7 +97,10 @@ def _insert(connection: sa.Connection, new: NewKey, secret: str, actor: str) -> 
     row |= {"digest": _digest(secret), "created_at": now(), "created_by": actor}
     row |= {"expires_at": new.ttl and now() + new.ttl, "revoked_at": None}
     connection.execute(api_keys.insert(), row)
-    return Key.model_validate(row)
+    key = Key.model_validate(row)
+    facts = key.model_dump(include={"name", "role", "tools", "params", "expires_at"})
+    append(connection, "key_created", task=None, actor=actor, **facts)
+    return key
 
 
 def _usable(row: sa.Row[*tuple[object, ...]] | None) -> Key:

@@ -1,16 +1,26 @@
 """API keys."""
 
+import re
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from keyhatch.broker.protocol.base import Message
 from keyhatch.config.model import Duration, Model, OneOrMore
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._@-]*$", max_length=128)]
-Pattern = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9._@/*-]+$", max_length=256)]
+
+
+def _pattern(text: str) -> str:
+    """Few wildcards, because the database matches with an engine that may backtrack."""
+    if not re.fullmatch(r"[A-Za-z0-9._@/*-]{1,256}", text) or len(re.findall(r"\*+", text)) > 3:
+        raise ValueError("a pattern is letters, digits and . _ @ - /, with at most three wildcards")
+    return text
+
+
+Pattern = Annotated[str, AfterValidator(_pattern)]
 
 
 class Role(StrEnum):

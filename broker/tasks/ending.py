@@ -14,6 +14,7 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
+from keyhatch.broker.audit.store import append
 from keyhatch.broker.background import Background
 from keyhatch.broker.database import Database, now
 from keyhatch.broker.events import Events
@@ -82,6 +83,7 @@ class Tasks:
                 "end_event": event,
             }
             connection.execute(tasks.update().where(tasks.c.id == task_id), ending)
+            append(connection, "task_ended", task=task_id, actor=actor, reason=reason)
             for hook in self._closing_hooks:
                 hook(connection, task_id)
 

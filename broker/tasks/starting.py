@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import sqlalchemy as sa
 
+from keyhatch.broker.audit.store import append
 from keyhatch.broker.core import Broker
 from keyhatch.broker.database import now
 from keyhatch.broker.errors import ApiError, invalid
@@ -57,6 +58,7 @@ def renew(connection: sa.Connection, broker: Broker, key: Key, task_id: str, ttl
     if expires_at > task.expires_at:
         connection.execute(tasks.update().where(tasks.c.id == task.id).values(expires_at=expires_at))
         broker.events.publish(connection, TaskRenewed(task=task.id, expires_at=expires_at))
+        append(connection, "task_renewed", task=task.id, actor=key.name, expires_at=expires_at)
     renewed = task.model_copy(update={"expires_at": expires_at, "deadline": max(deadline, expires_at)})
     return broker.tasks.described(connection, [renewed])[0]
 
@@ -100,7 +102,10 @@ def _create(
     if new.params:
         params = [{"task": task_id, "name": name, "value": value} for name, value in new.params.items()]
         connection.execute(task_params.insert(), params)
-    return store.get(connection, task_id)
+    task = store.get(connection, task_id)
+    facts = task.model_dump(include={"tools", "subject", "source", "params", "labels", "expires_at"})
+    append(connection, "task_started", task=task_id, actor=key.name, policy=policy.hash, **facts)
+    return task
 
 
 def _check(policy: Policy, key: Key, new: NewTask) -> None:

@@ -19,9 +19,9 @@ def broker_url(text: str) -> str:
     url = text.strip().rstrip("/")
     try:
         parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            if parts.username is None and not (parts.query or parts.fragment):
-                return url
+        plain = parts.username is None and not (parts.query or parts.fragment)
+        if plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
     except ValueError:
         pass
     raise ValueError("write a URL such as https://broker.corp.test:8081, with no user or query")
