@@ -6,6 +6,7 @@ from fastapi import FastAPI
 
 from keyhatch.broker.alerts import delivery as alerts
 from keyhatch.broker.allowance import routes as allowance
+from keyhatch.broker.approvals import routes as approvals
 from keyhatch.broker.audit import routes as audit
 from keyhatch.broker.core import Broker
 
@@ -13,4 +14,5 @@ FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = (
     audit.install,
     alerts.install,  # before those whose start-up may call for an alert
     allowance.install,
+    approvals.install,
 )

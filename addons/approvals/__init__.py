@@ -63,7 +63,7 @@ class Approvals:
             ask = Ask(
                 task=caller.task,
                 fingerprint=fingerprint(caller.tool, needed, request, content),
-                scope=scope(caller.tool, needed, policy),
+                scope=scope(caller.tool, needed, request, policy),
                 request=portray(
                     caller.tool, needed, request, content, lambda text: self._mask(text, caller.task)
                 ),

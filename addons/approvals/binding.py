@@ -71,9 +71,10 @@ def fingerprint(tool: str, needed: NeedsApproval, request: Request, content: Con
     )
 
 
-def scope(tool: str, needed: NeedsApproval, policy: str) -> str:
+def scope(tool: str, needed: NeedsApproval, request: Request, policy: str) -> str:
     """The policy's hash is part of it, because after an edit the same name may stand for a wider rule."""
-    return _digest(tool, needed.rule, sorted(needed.allow.rules), policy)
+    host = request.authority if needed.allow.observed else None  # no rule bounds it, so its host must
+    return _digest(tool, needed.rule, sorted(needed.allow.rules), host, policy)
 
 
 def portray(

@@ -1,0 +1,64 @@
+"""An approver's yes or no, for the API and the console alike."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from keyhatch.broker.approvals import store
+from keyhatch.broker.core import Broker
+from keyhatch.broker.database import now
+from keyhatch.broker.errors import ApiError, invalid
+from keyhatch.broker.protocol.approvals import Approval, ApprovalState, Consent, Denial
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.tasks import store as tasks
+from keyhatch.config.verdict import Action
+
+
+def approve(
+    connection: sa.Connection, broker: Broker, key: Key, approval_id: str, consent: Consent
+) -> Approval:
+    approval = store.get(connection, approval_id, store.visible(key))
+    if tasks.get(connection, approval.task).started_by == key.name:
+        raise ApiError(403, "own_task", f"the key {key.name} started this task, so another key must approve")
+    if consent.widen and approval.action is Action.PAYMENT:
+        raise invalid("a payment is approved one request at a time; leave out `for`")
+    _check_state(approval, ApprovalState.PENDING)
+    return _decide(connection, broker, key, approval, ApprovalState.APPROVED, consent.reason, consent.widen)
+
+
+def deny(connection: sa.Connection, broker: Broker, key: Key, approval_id: str, denial: Denial) -> Approval:
+    """It also takes back a yes that has not been used, or that was widened."""
+    approval = store.get(connection, approval_id, store.visible(key))
+    _check_state(approval, ApprovalState.PENDING, ApprovalState.APPROVED)
+    return _decide(connection, broker, key, approval, ApprovalState.DENIED, denial.reason, None)
+
+
+def _check_state(approval: Approval, *open_states: ApprovalState) -> None:
+    if approval.state not in open_states:
+        by = f" (decided by {approval.decided_by})" if approval.decided_by else ""
+        raise ApiError(409, "not_pending", f"{approval.id} is already {approval.state}{by}")
+    if approval.expires_at <= now():
+        raise ApiError(409, "not_pending", f"{approval.id} is already expired")
+
+
+def _decide(
+    connection: sa.Connection,
+    broker: Broker,
+    key: Key,
+    approval: Approval,
+    state: ApprovalState,
+    reason: str | None,
+    widen: timedelta | None,
+) -> Approval:
+    return store.change(
+        connection,
+        broker.events,
+        approval,
+        state,
+        key.name,
+        decided_by=key.name,
+        decided_at=now(),
+        reason=reason,
+        widened=widen is not None,
+        expires_at=now() + (widen or broker.settings.approvals.ttl),
+    )

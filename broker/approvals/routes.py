@@ -1,0 +1,88 @@
+"""The approvals API, and the upkeep that goes with it."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, FastAPI
+from prometheus_client import Gauge
+
+from keyhatch.broker.access import CurrentBroker, requires
+from keyhatch.broker.approvals import asking, deciding, store
+from keyhatch.broker.core import Broker
+from keyhatch.broker.paging import Paged
+from keyhatch.broker.protocol.approvals import (
+    ASK_PATH,
+    STATUS_PATH,
+    Approval,
+    ApprovalList,
+    ApprovalState,
+    ApprovalStatus,
+    Ask,
+    Consent,
+    Denial,
+    StatusQuery,
+)
+from keyhatch.broker.protocol.base import Line
+from keyhatch.broker.protocol.keys import Key, Role
+
+router = APIRouter(prefix="/v1/approvals", tags=["approvals"])
+worker_router = APIRouter(tags=["worker"], dependencies=[requires(Role.PROXY)])
+
+Reader = Annotated[Key, requires(Role.APPROVER, Role.AUDITOR)]
+Approver = Annotated[Key, requires(Role.APPROVER)]
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    pending = Gauge("keyhatch_approvals_pending", "Approvals that await a decision.", registry=broker.metrics)
+
+    async def sweep_approvals() -> None:
+        if await broker.database.reading(store.overdue):
+            await broker.database.writing(store.expire, broker.events)
+        pending.set(await broker.database.reading(store.count, store.PENDING))
+
+    app.include_router(router)
+    app.include_router(worker_router)
+    broker.tasks.on_closing(partial(store.cancel_all, events=broker.events))
+    broker.every(1, sweep_approvals)
+
+
+@router.get("")
+async def list_approvals(
+    page: Paged,
+    key: Reader,
+    broker: CurrentBroker,
+    state: ApprovalState | None = None,
+    task: Line | None = None,
+) -> ApprovalList:
+    return await broker.database.reading(store.listed, key, page, state, task)
+
+
+@router.get("/{approval_id}")
+async def get_approval(approval_id: Line, key: Reader, broker: CurrentBroker) -> Approval:
+    return await broker.database.reading(store.get, approval_id, store.visible(key))
+
+
+@router.post("/{approval_id}/approve")
+async def approve(
+    approval_id: Line, key: Approver, broker: CurrentBroker, consent: Consent | None = None
+) -> Approval:
+    """Lets exactly this request through, once. The key that started the task cannot."""
+    return await broker.database.writing(deciding.approve, broker, key, approval_id, consent or Consent())
+
+
+@router.post("/{approval_id}/deny")
+async def deny(
+    approval_id: Line, key: Approver, broker: CurrentBroker, denial: Denial | None = None
+) -> Approval:
+    """Refuses a pending request, or takes back an approval that is still in force."""
+    return await broker.database.writing(deciding.deny, broker, key, approval_id, denial or Denial())
+
+
+@worker_router.post(ASK_PATH)
+async def ask_for_approval(ask: Ask, broker: CurrentBroker) -> ApprovalStatus:
+    return await broker.database.writing(asking.answer, ask, broker.events, broker.settings.approvals)
+
+
+@worker_router.post(STATUS_PATH)
+async def look_up_approval(query: StatusQuery, broker: CurrentBroker) -> ApprovalStatus:
+    return await broker.database.reading(asking.status, query)

@@ -1,0 +1,158 @@
+"""Approvals in the database. Every change of state goes on the record, and is announced to the workers."""
+
+import secrets
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from keyhatch.broker.audit.store import append
+from keyhatch.broker.database import Serial, Timestamp, metadata, now
+from keyhatch.broker.errors import not_found
+from keyhatch.broker.events import Events
+from keyhatch.broker.keys.store import BROKER
+from keyhatch.broker.paging import Page
+from keyhatch.broker.protocol.approvals import Approval, ApprovalList, ApprovalsChanged, ApprovalState, Ask
+from keyhatch.broker.protocol.keys import Key
+from keyhatch.broker.tasks.scope import within
+
+approvals = sa.Table(
+    "approvals",
+    metadata,
+    sa.Column("seq", Serial, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("task", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("scope", sa.Text, nullable=False),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("repeats", sa.Text),
+    sa.Column("widened", sa.Boolean, nullable=False, default=False),
+    sa.Column("created_at", Timestamp, nullable=False),
+    sa.Column("expires_at", Timestamp, nullable=False),
+    sa.Column("decided_by", sa.Text),
+    sa.Column("decided_at", Timestamp),
+    sa.Column("reason", sa.Text),
+    sa.Index(None, "task", "fingerprint"),
+    sa.Index(None, "state", "expires_at"),
+)
+
+PENDING = approvals.c.state == ApprovalState.PENDING
+_OPEN = approvals.c.state.in_([ApprovalState.PENDING, ApprovalState.APPROVED])
+_RECORDED = {
+    "state",
+    "tool",
+    "method",
+    "url",
+    "action",
+    "rule",
+    "operation",
+    "subject",
+    "expires_at",
+    "widened",
+}
+_SWEEP = 200
+
+type Condition = sa.ColumnElement[bool]
+
+
+def newest(connection: sa.Connection, *conditions: Condition, limit: int = 1) -> list[Approval]:
+    query = approvals.select().where(*conditions).order_by(approvals.c.seq.desc()).limit(limit)
+    return [_approval(row) for row in connection.execute(query).mappings()]
+
+
+def count(connection: sa.Connection, *conditions: Condition) -> int:
+    return connection.scalar(sa.select(sa.func.count()).select_from(approvals).where(*conditions)) or 0
+
+
+def visible(key: Key) -> Condition:
+    return within(key, approvals.c.task)
+
+
+def get(connection: sa.Connection, approval_id: str, condition: Condition) -> Approval:
+    found = newest(connection, approvals.c.id == approval_id, condition)
+    if not found:
+        raise not_found("approval")
+    return found[0]
+
+
+def listed(
+    connection: sa.Connection,
+    key: Key,
+    page: Page,
+    state: ApprovalState | None = None,
+    task: str | None = None,
+) -> ApprovalList:
+    query = approvals.select().where(
+        visible(key),
+        approvals.c.state == state if state else sa.true(),
+        approvals.c.task == task if task else sa.true(),
+    )
+    rows, following = page.fetch(connection, query, approvals.c.seq)
+    return ApprovalList(approvals=tuple(_approval(row._mapping) for row in rows), next=following)
+
+
+def create(
+    connection: sa.Connection, ask: Ask, *, subject: str | None, repeats: str | None, ttl: timedelta
+) -> Approval:
+    insert = approvals.insert().values(
+        id=f"apr_{secrets.token_hex(8)}",
+        state=ApprovalState.PENDING,
+        subject=subject,
+        repeats=repeats,
+        created_at=now(),
+        expires_at=now() + ttl,
+        **ask.model_dump(mode="json"),
+    )
+    approval = _approval(connection.execute(insert.returning(approvals)).mappings().one())
+    _record(connection, approval, BROKER, None)
+    return approval
+
+
+def change(
+    connection: sa.Connection,
+    events: Events,
+    approval: Approval,
+    state: ApprovalState,
+    actor: str = BROKER,
+    **columns: str | bool | datetime | None,
+) -> Approval:
+    update = approvals.update().where(approvals.c.id == approval.id).values(state=state, **columns)
+    changed = _approval(connection.execute(update.returning(approvals)).mappings().one())
+    _record(connection, changed, actor, changed.reason if "reason" in columns else None)
+    events.publish(connection, ApprovalsChanged(task=approval.task))
+    return changed
+
+
+def overdue(connection: sa.Connection) -> list[Approval]:
+    return newest(connection, _OPEN, approvals.c.expires_at <= now(), limit=_SWEEP)
+
+
+def expire(connection: sa.Connection, events: Events) -> None:
+    for approval in overdue(connection):
+        change(connection, events, approval, ApprovalState.EXPIRED)
+
+
+def cancel_all(connection: sa.Connection, task: str, *, events: Events) -> None:
+    while batch := newest(connection, approvals.c.task == task, _OPEN, limit=_SWEEP):
+        for approval in batch:
+            change(connection, events, approval, ApprovalState.CANCELLED)
+
+
+def _record(connection: sa.Connection, approval: Approval, actor: str, reason: str | None) -> None:
+    facts = approval.model_dump(mode="json", include=_RECORDED)
+    facts["url"] = _without_query_values(approval.url)
+    append(
+        connection, "approval", task=approval.task, actor=actor, approval=approval.id, reason=reason, **facts
+    )
+
+
+def _without_query_values(url: str) -> str:
+    """The record never stores them."""
+    return url.partition("?")[0]
+
+
+def _approval(row: Mapping[Any, Any]) -> Approval:
+    return Approval.model_validate({**row, **row["request"]})

@@ -1,0 +1,133 @@
+"""`keyhatch approvals`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from keyhatch.broker.client.calls import segment
+from keyhatch.broker.protocol.approvals import Approval, ApprovalList, ApprovalState
+from keyhatch.cli.connect import connect, moment
+from keyhatch.cli.options import ConfigOption, JsonOption, new_app
+from keyhatch.cli.output import print_json, print_table, printable, say
+from keyhatch.config.model import format_size
+
+app = new_app("List, approve and deny held requests.")
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="From `approvals list`, or from the refusal.")]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="For the record. The sandbox sees it too.")]
+_COLUMNS = ("ID", "STATE", "TASK", "SUBJECT", "TOOL", "ACTION", "EXPIRES", "REQUEST")
+
+
+@app.command("list")
+def list_(
+    state: Annotated[ApprovalState, typer.Option(help="Which ones to list.")] = ApprovalState.PENDING,
+    everything: Annotated[bool, typer.Option("--all", help="List them in any state.")] = False,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="Only this task's.")] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """List approvals, the oldest first."""
+    found: list[Approval] = []
+    after: int | None = 0
+    with connect(config) as client:
+        while after is not None:
+            query = {"state": None if everything else state.value, "task": task, "after": after}
+            page = client.call("GET", "/v1/approvals", ApprovalList, query=query)
+            found += page.approvals
+            after = page.next
+    if as_json:
+        print_json(ApprovalList(approvals=tuple(found)))
+    elif found:
+        print_table(_COLUMNS, map(_row, found))
+    else:
+        say("No approvals." if everything else f"No {state} approvals.")
+
+
+@app.command()
+def show(approval_id: Id, as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Show a request with its headers and its body, as far as they may be shown."""
+    with connect(config) as client:
+        approval = client.call("GET", f"/v1/approvals/{segment(approval_id)}", Approval)
+    if as_json:
+        print_json(approval)
+    else:
+        say("\n".join([*map(printable, _facts(approval)), "", *_request(approval)]))
+
+
+@app.command()
+def approve(
+    approval_id: Id,
+    widen: Annotated[
+        str | None,
+        typer.Option("--for", metavar="DURATION", help="Let the task use the whole rule for this long."),
+    ] = None,
+    reason: Reason = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Let exactly this request through, once."""
+    _decide(approval_id, "approve", {"for": widen, "reason": reason}, as_json, config)
+
+
+@app.command()
+def deny(
+    approval_id: Id, reason: Reason = None, as_json: JsonOption = False, config: ConfigOption = None
+) -> None:
+    """Refuse a request, or take back an approval that is still in force."""
+    _decide(approval_id, "deny", {"reason": reason}, as_json, config)
+
+
+def _decide(
+    approval_id: str, verb: str, body: dict[str, str | None], as_json: bool, config: ConfigOption
+) -> None:
+    with connect(config) as client:
+        approval = client.call("POST", f"/v1/approvals/{segment(approval_id)}/{verb}", Approval, body)
+    if as_json:
+        print_json(approval)
+        return
+    say(printable(f"{approval.state.capitalize()} {approval.id}: {approval.method} {approval.url}"))
+    if approval.widened:
+        say(f"Until {moment(approval.expires_at)}, the task needs no further approval under {approval.rule}.")
+
+
+def _row(it: Approval) -> tuple[str | None, ...]:
+    state = f"{it.state} (a repeat)" if it.repeats else it.state
+    return (
+        it.id,
+        state,
+        it.task,
+        it.subject,
+        it.tool,
+        it.action,
+        moment(it.expires_at),
+        f"{it.method} {it.url}",
+    )
+
+
+def _facts(approval: Approval) -> Iterator[str]:
+    facts = {
+        "id": approval.id,
+        "state": approval.state + (", for the whole rule" if approval.widened else ""),
+        "task": approval.task,
+        "subject": approval.subject,
+        "tool": approval.tool,
+        "rule": approval.rule,
+        "action": approval.action,
+        "operation": approval.operation,
+        "repeats": approval.repeats and f"{approval.repeats}, which already let this very request through",
+        "expires": moment(approval.expires_at),
+        "decided by": approval.decided_by,
+        "reason": approval.reason,
+    }
+    return (f"{name:<11} {value}" for name, value in facts.items() if value)
+
+
+def _request(approval: Approval) -> Iterator[str]:
+    """Each of the sandbox's lines is marked, so that none can pass for one of ours."""
+    head = [f"{approval.method} {approval.url}", *(f"{name}: {value}" for name, value in approval.headers)]
+    body = ["", *approval.preview.replace("\r\n", "\n").split("\n")] if approval.preview else []
+    yield from (f"| {printable(line)}" for line in head + body)
+    if approval.truncated:
+        size = f" Its body is {format_size(approval.body_size)}." if approval.body_size else ""
+        yield f"Cut short: this is not the whole request, but approving covers all of it.{size}"

@@ -1,0 +1,142 @@
+"""What an approval binds, what the approver is shown, and how much may be held."""
+
+from dataclasses import replace
+
+import pytest
+
+from keyhatch.addons.approvals.binding import LONGEST_PREVIEW, Content, fingerprint, portray, scope
+from keyhatch.addons.approvals.room import WaitingRoom
+from keyhatch.config.git import parse_push
+from keyhatch.config.refusal import Code, Refused
+from keyhatch.config.request import request_for
+from keyhatch.config.verdict import Action, Allow, NeedsApproval
+
+NEEDED = NeedsApproval(Allow("t/refund", ("t/refund",), Action.PAYMENT), "t/refund")
+WITH_CREDENTIAL = replace(NEEDED, allow=replace(NEEDED.allow, credential="bank"))
+HEADERS = {"Content-Type": "application/json", "Account": "a", "Authorization": "Bearer one"}
+
+
+def parts(
+    method="POST", url="https://pay.test/refunds?x=1", headers=HEADERS, body=b"{}", needed=NEEDED, tool="t"
+):
+    request = request_for(
+        method, url, [(name.encode(), value.encode()) for name, value in headers.items()], body
+    )
+    return tool, needed, request, Content.of_body(body, encoded="Content-Encoding" in headers)
+
+
+def scope_of(needed, url="https://pay.test/", policy="v1"):
+    return scope("t", needed, request_for("DELETE", url), policy)
+
+
+def shown(**changes):
+    return portray(*parts(**changes), lambda text: text.replace("hunter2-hunter2", "[masked]"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tool": "other"},
+        {"method": "PUT"},
+        {"url": "https://pay.test/refunds?x=2"},
+        {"url": "https://pay.test/refunds/?x=1"},
+        {"url": "https://pay.test:8443/refunds?x=1"},
+        {"body": b"{ }"},
+        {"headers": HEADERS | {"Account": "b"}},
+        {"headers": HEADERS | {"X-Anything": ""}},
+        {"headers": HEADERS | {"Authorization": "Bearer two"}},
+        {"needed": WITH_CREDENTIAL},
+    ],
+    ids=str,
+)
+def test_any_change_that_could_matter_is_another_request(change):
+    assert fingerprint(*parts(**change)) != fingerprint(*parts())
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        HEADERS | {"Idempotency-Key": "k2", "traceparent": "00-1", "X-Stainless-Retry-Count": "1"},
+        HEADERS | {"Transfer-Encoding": "chunked", "Expect": "100-continue"},
+        {name.lower(): value for name, value in reversed(HEADERS.items())},
+    ],
+)
+def test_a_retry_is_the_same_request(headers):
+    assert fingerprint(*parts(headers=headers)) == fingerprint(*parts())
+
+
+def test_an_authorization_that_the_credential_replaces_is_not_bound():
+    resigned = parts(headers=HEADERS | {"Authorization": "Bearer two"}, needed=WITH_CREDENTIAL)
+    assert fingerprint(*resigned) == fingerprint(*parts(needed=WITH_CREDENTIAL))
+
+
+def test_a_widened_approval_does_not_outlast_its_policy_or_reach_another_rule():
+    also_under_another = replace(NEEDED, allow=replace(NEEDED.allow, rules=("t/refund", "t/close")))
+    assert scope_of(NEEDED, "https://a.test/1") == scope_of(NEEDED, "https://b.test/2")
+    assert len({scope_of(NEEDED), scope_of(NEEDED, policy="v2"), scope_of(also_under_another)}) == 3
+
+
+def test_where_no_rule_matched_widening_stops_at_the_host():
+    observed = NeedsApproval(Allow("builtin/default-deny", observed=True), "builtin/default-deny")
+    assert scope_of(observed, "https://a.test/1") == scope_of(observed, "https://a.test/2")
+    assert scope_of(observed, "https://a.test/1") != scope_of(observed, "https://b.test/1")
+
+
+def test_secrets_are_masked_everywhere_and_before_the_cut():
+    secret = "hunter2-hunter2"
+    body = ("x" * (LONGEST_PREVIEW - 7) + secret + "tail").encode()
+    held = shown(
+        url=f"https://pay.test/?k={secret}", headers=HEADERS | {"X-Key": secret, "Cookie": "s=1"}, body=body
+    )
+    text = held.model_dump_json()
+    assert not any(leak in text for leak in ("hunter2", "Bearer one", "s=1"))
+    assert (held.truncated, len(held.preview), held.body_size) == (True, LONGEST_PREVIEW, len(body))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"body": b"\xff\xfe"},
+        {"headers": {"Content-Encoding": "br"}},
+        {"headers": {"X-Long": "v" * 501}},
+        {"headers": {f"X-{number}": "v" for number in range(65)}},
+    ],
+)
+def test_whatever_is_left_out_is_marked(change):
+    assert shown(**change).truncated
+    assert not shown().truncated
+
+
+def test_a_push_is_shown_as_its_refs_and_bound_without_its_pack():
+    old, new, none = "a" * 40, "b" * 40, "0" * 40
+    lines = [
+        f"{old} {new} refs/heads/main\0report-status",
+        f"{none} {new} refs/tags/v1",
+        f"{old} {none} refs/heads/x",
+    ]
+    commands = "".join(f"{len(line) + 4:04x}{line}" for line in lines).encode() + b"0000"
+    content = Content.of_push(parse_push(commands + b"PACK one"))
+    assert content == Content.of_push(parse_push(commands + b"PACK two"))
+    assert content.text.splitlines() == [
+        f"refs/heads/main: update {old} to {new}",
+        f"refs/tags/v1: create at {new}",
+        f"refs/heads/x: delete (was {old})",
+    ]
+
+
+def test_one_task_cannot_take_the_whole_room_and_seats_come_free():
+    room = WaitingRoom(8_000_000)
+    for _ in range(2):
+        with room.seat("greedy", 1_000_000), room.seat("other", 1_000_000):
+            with pytest.raises(Refused) as refused, room.seat("greedy", 1_000_000):
+                pass
+            assert refused.value.refusal.code is Code.RATE_LIMITED
+
+
+def test_all_tasks_together_cannot_pass_the_capacity():
+    room, seats = WaitingRoom(8_000_000), []
+    with pytest.raises(Refused):
+        for task in range(9):
+            seats.append(room.seat(str(task), 1_000_000))
+            seats[-1].__enter__()
+    assert len(seats) == 8

@@ -1,0 +1,207 @@
+"""The life of an approval, through the API, on both databases."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from keyhatch.broker.approvals.store import approvals
+from keyhatch.broker.database import now
+from keyhatch.broker.protocol.approvals import ASK_PATH, STATUS_PATH
+from tests.harness.broker import RunningBroker
+from tests.harness.postgres import Postgres
+from tests.harness.programs import eventually
+
+POLICY = """
+version: 1
+tools:
+  reader: {allow: [{host: api.test, methods: [DELETE]}]}
+  writer: {allow: [{host: api.test, methods: [DELETE]}]}
+"""
+LIMITS = {"approvals": {"max_pending_per_task": 3, "max_pending": 5}}
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def running_broker(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("approvals")
+    if request.param == "sqlite":
+        with RunningBroker(folder, POLICY, LIMITS) as broker:
+            yield broker
+        return
+    with (
+        Postgres() as postgres,
+        RunningBroker(folder, POLICY, LIMITS | {"database": postgres.new_database()}) as broker,
+    ):
+        yield broker
+
+
+@pytest.fixture
+def broker(running_broker):
+    yield running_broker
+    running_broker.api().post("/v1/tasks/end", json={"all": True}).raise_for_status()
+
+
+def asking(broker, task, fingerprint="one", scope="rule", **request):
+    held = {"tool": "reader", "rule": "reader/allow[0]", "action": "delete", "method": "DELETE"}
+    held |= {"url": "https://api.test/x?who=ann", **request}
+    body = {"task": task.id, "fingerprint": fingerprint, "scope": scope, "request": held}
+    return broker.api("proxy").post(ASK_PATH, json=body)
+
+
+def ask(*arguments, **fields):
+    return asking(*arguments, **fields).raise_for_status().json()
+
+
+def decide(broker, approval, verb, api=None, **body):
+    return (api or broker.api("approver")).post(f"/v1/approvals/{approval['id']}/{verb}", json=body or None)
+
+
+def state(broker, approval):
+    return broker.api().get(f"/v1/approvals/{approval['id']}").json()["state"]
+
+
+def run_out(broker, approval):
+    with broker.core.database.write() as connection:
+        overdue = approvals.update().values(expires_at=now() - timedelta(seconds=1))
+        connection.execute(overdue.where(approvals.c.id == approval["id"]))
+
+
+def test_an_approval_is_used_once_however_many_race(broker):
+    task = broker.task(subject="ann")
+    approval = ask(broker, task)
+    assert ask(broker, task) == approval
+    assert decide(broker, approval, "approve").json()["subject"] == "ann"
+    with ThreadPoolExecutor(10) as pool:
+        answers = list(pool.map(lambda _: ask(broker, task), range(20)))
+    assert [it["id"] for it in answers if it["state"] == "approved"] == [approval["id"]]
+    [again] = broker.api().get("/v1/approvals", params={"state": "pending"}).json()["approvals"]
+    assert again["repeats"] == approval["id"]
+
+
+def test_an_approval_covers_no_other_request_and_no_other_task(broker):
+    task, other = broker.task(), broker.task()
+    approval = ask(broker, task)
+    decide(broker, approval, "approve")
+    assert ask(broker, task, "two")["state"] == ask(broker, other)["state"] == "pending"
+    assert (
+        broker.api("proxy").post(STATUS_PATH, json={"task": other.id, "id": approval["id"]}).status_code
+        == 409
+    )
+
+
+def test_a_denial_stands_with_its_reason_even_under_a_widened_approval(broker):
+    task = broker.task()
+    denied, widened = ask(broker, task), ask(broker, task, "two")
+    decide(broker, denied, "deny", reason="not that one")
+    decide(broker, widened, "approve", **{"for": "10m"})
+    assert ask(broker, task) == {"id": denied["id"], "state": "denied", "reason": "not that one"}
+    late = decide(broker, denied, "approve")
+    assert (late.status_code, "already denied" in late.text) == (409, True)
+
+
+def test_for_widens_to_the_rule_for_that_task_until_it_ends_or_is_taken_back(broker):
+    task, other = broker.task(), broker.task()
+    widened, queued = ask(broker, task), ask(broker, task, "two")
+    assert decide(broker, widened, "approve", **{"for": "10m"}).json()["widened"]
+    assert {ask(broker, task, name)["id"] for name in ("one", "one", "two", "three")} == {widened["id"]}
+    assert state(broker, queued) == "cancelled"
+    assert (
+        ask(broker, task, "four", scope="another rule")["state"] == ask(broker, other)["state"] == "pending"
+    )
+    assert ask(broker, task, "five", action="payment")["state"] == "pending"
+    decide(broker, widened, "deny").raise_for_status()
+    assert ask(broker, task, "three")["state"] == "pending"
+
+
+def test_a_payment_is_never_widened(broker):
+    approval = ask(broker, broker.task(), action="payment")
+    assert decide(broker, approval, "approve", **{"for": "10m"}).status_code == 422
+    assert state(broker, approval) == "pending"
+
+
+@pytest.mark.parametrize("body", [None, {}, {"for": "10m"}])
+def test_an_expired_approval_lets_nothing_through(broker, body):
+    task = broker.task()
+    approval = ask(broker, task)
+    if body is not None:
+        decide(broker, approval, "approve", **body).raise_for_status()
+    run_out(broker, approval)
+    assert decide(broker, approval, "approve").status_code == 409
+    again = ask(broker, task)
+    assert (again["state"], again["id"] == approval["id"]) == ("pending", False)
+    eventually(lambda: state(broker, approval) == "expired")
+
+
+def test_approvals_die_with_their_task(broker):
+    task = broker.task()
+    pending, approved = ask(broker, task), ask(broker, task, "two")
+    decide(broker, approved, "approve")
+    broker.end(task)
+    assert state(broker, pending) == state(broker, approved) == "cancelled"
+    assert asking(broker, task, "two").json()["refusal"]["code"] == "task_ended"
+
+
+def test_a_key_cannot_approve_for_a_task_that_it_started_but_may_deny(broker):
+    started = broker.api("admin").post("/v1/tasks", json={"tools": ["reader"]}).json()
+    approval = ask(broker, type("Task", (), started))
+    answer = decide(broker, approval, "approve", broker.api("admin"))
+    assert (answer.status_code, answer.json()["error"]["code"]) == (403, "own_task")
+    assert decide(broker, approval, "deny", broker.api("admin")).json()["state"] == "denied"
+
+
+def test_pending_approvals_are_capped_for_each_task_and_for_all(broker):
+    first, second = broker.task(), broker.task()
+    assert [asking(broker, first, str(number)).status_code for number in (0, 1, 2, 3, 0)] == [
+        200,
+        200,
+        200,
+        409,
+        200,
+    ]
+    answers = [asking(broker, second, str(number)) for number in range(3)]
+    assert [answer.status_code for answer in answers] == [200, 200, 409]
+    assert answers[-1].json()["refusal"]["code"] == "rate_limited"
+
+
+def test_another_teams_key_finds_nothing(broker):
+    approval = ask(broker, broker.task("reader"))
+    theirs, ours = broker.api("approver", tools=["writer"]), broker.api("approver", tools=["reader"])
+    assert theirs.get("/v1/approvals", params={"state": "pending"}).json()["approvals"] == []
+    assert theirs.get(f"/v1/approvals/{approval['id']}").status_code == 404
+    assert {decide(broker, approval, verb, theirs).status_code for verb in ("approve", "deny")} == {404}
+    assert decide(broker, approval, "approve", ours).status_code == 200
+
+
+@pytest.mark.parametrize("role", ["auditor", "orchestrator", "proxy"])
+def test_only_an_approver_decides(broker, role):
+    approval = ask(broker, broker.task())
+    assert {decide(broker, approval, verb, broker.api(role)).status_code for verb in ("approve", "deny")} == {
+        403
+    }
+
+
+@pytest.mark.parametrize("body", [{"for": "soon"}, {"for": 10}, {"fro": "10m"}, {"reason": "a\0b"}])
+def test_a_bad_body_decides_nothing(broker, body):
+    approval = ask(broker, broker.task())
+    assert decide(broker, approval, "approve", **body).status_code == 422
+    assert state(broker, approval) == "pending"
+
+
+def test_a_body_that_holds_a_nul_is_stored_as_it_is(broker):
+    approval = ask(broker, broker.task(), preview="a\0b\u202e")
+    assert broker.api().get(f"/v1/approvals/{approval['id']}").json()["preview"] == "a\0b\u202e"
+
+
+def test_each_step_is_on_the_record_without_the_query_or_the_body(broker):
+    task = broker.task()
+    approval = ask(broker, task, preview="the body")
+    approver = decide(broker, approval, "approve", reason="checked").json()["decided_by"]
+    ask(broker, task)
+    answer = broker.api().get("/v1/audit", params={"task": task.id, "kind": "approval"})
+    assert [(it["approval"], it["state"], it["actor"], it["reason"]) for it in answer.json()["records"]] == [
+        (approval["id"], "pending", "broker", None),
+        (approval["id"], "approved", approver, "checked"),
+        (approval["id"], "used", "broker", None),
+    ]
+    assert "who=ann" not in answer.text
+    assert "the body" not in answer.text
