@@ -9,10 +9,12 @@ from keyhatch.broker.allowance import routes as allowance
 from keyhatch.broker.approvals import routes as approvals
 from keyhatch.broker.audit import routes as audit
 from keyhatch.broker.core import Broker
+from keyhatch.broker.credentials import routes as credentials
 
 FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = (
     audit.install,
     alerts.install,  # before those whose start-up may call for an alert
     allowance.install,
     approvals.install,
+    credentials.install,
 )

@@ -148,7 +148,7 @@ class _Mint:
         return exchanges.exchange(providers, exchange, obtained.fields, self._order.task.params)
 
     def _expect(self, *, outcome: State, expires_at: datetime | None, **known: str | None) -> None:
-        undoing = replace(self._lease.undoing, outcome=outcome, expires_at=expires_at, **known)  # type: ignore[arg-type]
+        undoing = replace(self._lease.undoing, outcome=outcome, expires_at=expires_at, **known)
         self._lease = replace(self._lease, undoing=undoing)
 
     def _commit(self, state: State) -> None:

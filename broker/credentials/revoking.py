@@ -70,7 +70,8 @@ class Revoker:
     async def sweep(self, fingerprints: Collection[str]) -> None:
         """Take up what has lapsed, what is due for another attempt, and what a dead broker has left."""
         busy = frozenset(self._busy)
-        if len(busy) < _MOST_AT_ONCE and await self._database.reading(self._ledger.due, fingerprints, busy):
+        due = await self._database.reading(self._ledger.due, fingerprints, busy)
+        if due and len(busy) < _MOST_AT_ONCE:
             self._start(await self._database.writing(self._ledger.claim_due, fingerprints, busy))
 
     async def forget_settled(self) -> None:

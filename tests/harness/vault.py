@@ -15,6 +15,11 @@ from keyhatch.config.settings.vault import VaultSettings
 from tests.harness.programs import clean_environment, eventually, free_port, listening, need, running
 
 
+def database_users(postgres):
+    """Those that Vault has made."""
+    return {name for (name,) in postgres.sql("SELECT rolname FROM pg_roles WHERE rolname LIKE 'v-%'")}
+
+
 class DevVault:
     """Use it as a context manager. KV v2 is mounted at `secret/`.
 
@@ -108,6 +113,24 @@ class DevVault:
         )
         self.shell(plan.script())
         return section
+
+    def mount_database(self, postgres, **roles):
+        """`database/creds/NAME` then makes PostgreSQL users. Each keyword is a role's name and its TTLs."""
+        self.write("sys/mounts/database", type="database")
+        self.write(
+            "database/config/postgres",
+            plugin_name="postgresql-database-plugin",
+            connection_url=f"{postgres.url()}?sslmode=disable",
+            allowed_roles="*",
+        )
+        create = """CREATE ROLE "{{name}}" LOGIN PASSWORD '{{password}}'"""
+        for name, ttls in roles.items():
+            # Vault's own statements also sweep the catalog, and collide when they run at once.
+            statements = {
+                "creation_statements": create,
+                "revocation_statements": 'DROP ROLE IF EXISTS "{{name}}"',
+            }
+            self.write(f"database/roles/{name}", db_name="postgres", **statements, **ttls)
 
     def accepts(self, token):
         """Whether a token is alive."""

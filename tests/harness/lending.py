@@ -1,0 +1,105 @@
+"""Borrowing from a broker as a worker would, and a broker in a process of its own that can be killed."""
+
+import json
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+from keyhatch.broker.protocol.credentials import BORROW
+from keyhatch.broker.state import State
+from tests.harness.broker import CA_PEM, RunningBroker, token_of
+from tests.harness.programs import KEYHATCH, eventually, listening, running
+
+
+def policy_with(params=None, **credentials):
+    """A policy with a tool for each credential, of the same name. By default `{token}` goes in a header."""
+    inject = {"header": "Authorization", "value": "Bearer {token}"}
+    tools = {
+        name: {
+            "params": (params or {}).get(name, {}),
+            "allow": [{"host": "api.test", "methods": ["GET"], "credential": name}],
+        }
+        for name in credentials
+    }
+    defined = {
+        name: {"hosts": ["api.test"], "inject": inject, **given} for name, given in credentials.items()
+    }
+    return json.dumps({"version": 1, "credentials": defined, "tools": tools}, indent=1)
+
+
+def database_credential(role):
+    inject = {"basic": {"username": "{username}", "password": "{password}"}}
+    return {"vault": {"read": f"database/creds/{role}"}, "inject": inject}
+
+
+def ask(broker, task, credential=None):
+    body = {"token": token_of(task), "credential": credential or next(iter(task.tools))}
+    return broker.api("proxy").post(BORROW, json=body)
+
+
+def borrow(broker, task):
+    answer = ask(broker, task)
+    assert answer.status_code == 200, answer.text
+    return answer.json()["fields"]
+
+
+def refusal(broker, task, credential=None):
+    return ask(broker, task, credential).json()["refusal"]
+
+
+def shown(broker, task):
+    return broker.api().get(f"/v1/tasks/{task.id}").raise_for_status().json()
+
+
+def states(task):
+    """Of the credentials in a task as the API gives it."""
+    return [credential["state"] for credential in task["credentials"]]
+
+
+def leases(broker, task):
+    return broker.api().get("/v1/leases", params={"task": task.id, "all": True}).json()["leases"]
+
+
+def recorded(broker, task):
+    """The states that the audit record gives for the task's credentials."""
+    records = broker.api().get("/v1/audit", params={"task": task.id}).raise_for_status().json()["records"]
+    return [record["state"] for record in records if record["kind"] == "credential"]
+
+
+class BrokerProcess(RunningBroker):
+    """`keyhatch broker`. After `kill`, `start` brings it back on the same port and state."""
+
+    def __init__(self, folder, policy, settings):
+        super().__init__(folder, policy, settings)
+        listen = {name: {"listen": str(getattr(self.settings, name).listen)} for name in ("broker", "proxy")}
+        (self.folder / "keyhatch.yaml").write_text(json.dumps({**settings, **listen}))
+        self.core = SimpleNamespace(state=State(self.settings))
+        self._exit = ExitStack()
+
+    def __enter__(self):
+        self.start()
+        poll = {"worker": "gone", "after": None, "acknowledged": 0, "policy": None, "grace": 1, "wait": 0}
+        proxy = self.api("proxy")
+        proxy.post(
+            "/v1/worker/events", json={**poll, "listening": False, "ca_pem": CA_PEM}
+        ).raise_for_status()
+        proxy.post("/v1/worker/leave", json={"worker": "gone"}).raise_for_status()
+        return self
+
+    def __exit__(self, *_):
+        while self._clients:
+            self._clients.popitem()[1].close()
+        self._exit.close()
+
+    def start(self):
+        log = self.folder / "broker.log"
+        self._process = self._exit.enter_context(running([KEYHATCH, "broker"], log, cwd=self.folder))
+        eventually(lambda: self._process.poll() is not None or listening(self.settings.broker.listen.port))
+        assert self._process.poll() is None, log.read_text()
+        self.api(None).get("/healthz").raise_for_status()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def signal(self, number):
+        self._process.send_signal(number)
