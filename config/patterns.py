@@ -1,4 +1,4 @@
-"""The formats that count as secrets: the built-in ones in patterns.toml, and what a policy adds or excepts."""
+"""The formats that count as secrets: those in patterns.toml, and what a policy adds or excepts."""
 
 import re
 import tomllib
@@ -19,7 +19,7 @@ _MOST_INSTRUCTIONS = 2_000
 
 # One lexeme of RE2's syntax: either punctuation, or an atom, which stands for one character or a `\b`.
 _LEXEME = re.compile(
-    r"""\(\?P?<\w+> | \(\?[a-zA-Z-]*[:)] | \{\d+(?:,\d*)?\} | [()|*+?]
+    r"""(?P<name>\(\?P?<\w+>) | \(\?[a-zA-Z-]*[:)] | \{\d+(?:,\d*)?\} | [()|*+?]
     | (?P<atom> \[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]
               | \\[xpP]\{[^}]*\} | \\x.. | \\[pP]. | \\[0-7]{1,3} | \\. | . )""",
     re.VERBOSE | re.DOTALL,
@@ -49,12 +49,14 @@ def compile_regex(regex: str) -> Any:
 
 
 def beginnings(regex: str) -> str:
-    """A regex for whatever more text could turn into a match: each atom may be the end of the text instead."""
-    parts = (
-        rf"(?:{lexeme[0]}|\z)" if lexeme["atom"] else lexeme[0].replace(SECRET_GROUP, "(?:")
-        for lexeme in _LEXEME.finditer(regex)
-    )
-    return "".join(parts)
+    """A regex for whatever more text could turn into a match: the text may end in place of any atom."""
+    return _LEXEME.sub(_or_the_end, regex)
+
+
+def _or_the_end(lexeme: re.Match[str]) -> str:
+    if lexeme["atom"]:
+        return rf"(?:{lexeme[0]}|\z)"
+    return "(?:" if lexeme["name"] else lexeme[0]
 
 
 def _usable(regex: str) -> str:

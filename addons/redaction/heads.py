@@ -1,0 +1,73 @@
+"""Secrets in everything but the body: the host name, the target, headers and trailers."""
+
+import re
+from base64 import b64decode, b64encode
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from keyhatch.addons.redaction.accounts import SIGNATURE_PARAMETERS, parameter_names
+from keyhatch.addons.redaction.judge import Judge
+from keyhatch.addons.scanner.stream import Scanner
+from keyhatch.addons.wire import Headers, RequestHead, ResponseHead
+from keyhatch.config.patterns import Place
+
+# A host hands these out in order to get them back: a registry's bearer token, a session, a signed link.
+_SESSION_HEADERS = (b"authorization", b"cookie")
+_IN_A_SESSION = ("jwt",)
+_IN_A_SIGNED_LINK = ("aws-access-key", "jwt")
+_BASIC = re.compile(rb"(basic +)((?:[0-9a-z+/]{4})*(?:[0-9a-z+/]{2}==|[0-9a-z+/]{3}=)?)", re.I)
+
+
+def mask_request(head: RequestHead, scanner: Scanner, judge: Judge) -> RequestHead:
+    host = head.host.encode(errors="replace")
+    names = b"\n".join((host, host.replace(b".", b"")))  # a label has at most 63 characters
+    if scanner.is_clean(b"\n".join((names, head.target, *_texts(head.headers)))):
+        return head
+    scanner.mask(names, partial(judge.outbound, Place.HOST, maskable=False))
+    target = _mask_target(head.target, scanner, judge)
+    return replace(head, target=target, headers=mask_fields(head.headers, Place.HEADER, scanner, judge))
+
+
+def mask_fields(fields: Headers, place: Place, scanner: Scanner, judge: Judge) -> Headers:
+    masked = []
+    for name, value in fields:
+        verdict = partial(
+            judge.outbound, place, expected=_IN_A_SESSION if name.lower() in _SESSION_HEADERS else ()
+        )
+        if basic := _BASIC.fullmatch(value):
+            login = b64decode(basic[2])
+            if (masked_login := scanner.mask(login, verdict)) != login:
+                value = basic[1] + b64encode(masked_login)
+        masked.append((scanner.mask(name, verdict), scanner.mask(value, verdict)))
+    return tuple(masked)
+
+
+def _mask_target(target: bytes, scanner: Scanner, judge: Judge) -> bytes:
+    """Scanned in one piece, since a secret may have a question mark in it."""
+    path, _, query = target.partition(b"?")
+    signed = not SIGNATURE_PARAMETERS.isdisjoint(parameter_names(query))
+    verdicts = {
+        False: partial(judge.outbound, Place.PATH, maskable=not signed),
+        True: partial(
+            judge.outbound, Place.QUERY, maskable=not signed, expected=_IN_A_SIGNED_LINK if signed else ()
+        ),
+    }
+    return scanner.mask(target, lambda span: verdicts[span.start > len(path)](span))
+
+
+def _texts(fields: Headers) -> list[bytes]:
+    logins = [b64decode(basic[2]) for _, value in fields if (basic := _BASIC.fullmatch(value))]
+    return [*chain(*fields), *logins]
+
+
+def scrub_response(head: ResponseHead, scanner: Scanner, judge: Judge) -> ResponseHead:
+    if scanner.is_clean(b"\n".join((head.reason, *chain(*head.headers)))):
+        return head
+    reason = scanner.mask(head.reason, partial(judge.inbound, Place.HEADER))
+    return ResponseHead(head.status, scrub_fields(head.headers, Place.HEADER, scanner, judge), reason)
+
+
+def scrub_fields(fields: Headers, place: Place, scanner: Scanner, judge: Judge) -> Headers:
+    verdict = partial(judge.inbound, place)
+    return tuple((scanner.mask(name, verdict), scanner.mask(value, verdict)) for name, value in fields)

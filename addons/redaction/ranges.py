@@ -1,0 +1,90 @@
+"""Byte ranges from a credential's host.
+
+A secret that an origin has stored could be fetched a few bytes at a time, and no piece would look like it. So we
+ask for a margin on either side, scan the lot, and hand over only what was asked for.
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+from keyhatch.addons.redaction.bodies import Body
+from keyhatch.addons.scanner.decoders import Undecodable
+from keyhatch.addons.wire import Headers, ResponseHead, header, without
+
+MARGIN = 16 * 1024
+_RANGE_HEADERS = (b"x-ms-range", b"range")  # Azure obeys its own first
+_RANGE = re.compile(rb"bytes *= *(?=-?\d)(\d{0,18})-(\d{0,18})", re.I)
+_CONTENT_RANGE = re.compile(rb"bytes (\d{1,18})-(\d{1,18})/(\d{1,18}|\*)", re.I)
+_ABOUT_THE_BYTES = (
+    b"content-length",
+    b"content-range",
+    b"content-md5",
+    b"content-digest",
+    b"x-amz-checksum-",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """As in RFC 9110 section 14.1.2: with no `first`, `last` counts bytes from the end."""
+
+    first: int | None
+    last: int | None
+
+    @property
+    def widened(self) -> bytes:
+        first = b"" if self.first is None else b"%d" % max(0, self.first - MARGIN)
+        return b"bytes=%s-%s" % (first, b"" if self.last is None else b"%d" % (self.last + MARGIN))
+
+    def narrow(self, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
+        """Turn the 206 for the widened range into the answer to this one."""
+        if not (sent := _CONTENT_RANGE.fullmatch(header(head.headers, b"content-range") or b"")):
+            raise Undecodable("it is partial and does not say which part it is")
+        start, end = int(sent[1]), int(sent[2]) + 1
+        total = None if sent[3] == b"*" else int(sent[3])
+        first, stop = self._within(total)
+        rest = tuple(field for field in head.headers if not field[0].lower().startswith(_ABOUT_THE_BYTES))
+        if total is not None and first >= total:
+            fields = ((b"Content-Range", b"bytes */%d" % total), (b"Content-Length", b"0"))
+            return ResponseHead(416, rest + fields, b"Range Not Satisfiable"), _Trimmed(body, 0, 0)
+        safe_end = end if end == total else end - MARGIN  # an origin may send less than it was asked for
+        stop = safe_end if stop is None else min(stop, safe_end)
+        if start > max(0, first - MARGIN) or stop <= first:
+            raise Undecodable("it is not the part that was asked for")
+        content_range = b"bytes %d-%d/%s" % (first, stop - 1, sent[3])
+        fields = ((b"Content-Range", content_range), (b"Content-Length", b"%d" % (stop - first)))
+        return replace(head, headers=rest + fields), _Trimmed(body, first - start, stop - first)
+
+    def _within(self, total: int | None) -> tuple[int, int | None]:
+        if self.first is not None:
+            return self.first, None if self.last is None else self.last + 1
+        return max(0, (total or 0) - (self.last or 0)), None
+
+
+def widen(headers: Headers) -> tuple[Headers, Range | None]:
+    """Several ranges at once are dropped, so the origin sends everything, as any server may."""
+    name = next((name for name in _RANGE_HEADERS if header(headers, name) is not None), None)
+    if name is None:
+        return headers, None
+    asked = _RANGE.fullmatch(header(headers, name) or b"")
+    others = without(headers, frozenset(_RANGE_HEADERS))
+    if not asked or (asked[1] and asked[2] and int(asked[1]) > int(asked[2])):
+        return others, None
+    wanted = Range(*(int(number) if number else None for number in asked.groups()))
+    # Part of a compressed stream cannot be decoded.
+    others = without(others, frozenset({b"accept-encoding"}))
+    return (*others, (name.title(), wanted.widened), (b"Accept-Encoding", b"identity")), wanted
+
+
+class _Trimmed:
+    def __init__(self, body: Body, skipped: int, length: int) -> None:
+        self._body = body
+        self._skipped = skipped
+        self._left = length
+
+    async def feed(self, data: bytes, *, last: bool) -> bytes:
+        cleared = await self._body.feed(data, last=last)
+        kept = cleared[self._skipped : self._skipped + self._left]
+        self._skipped = max(0, self._skipped - len(cleared))
+        self._left -= len(kept)
+        return kept

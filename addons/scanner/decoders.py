@@ -1,0 +1,207 @@
+"""Content codings and containers, opened a bounded piece at a time.
+
+Each format is written as a generator that reads `buffer`. It yields what it has decoded, or None when it has
+to wait for more. So a bomb costs no more memory than any other body.
+"""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+
+import brotli
+import zstandard
+
+from keyhatch.addons.scanner.encoders import BrotliEncoder, DeflateEncoder, Encoder, Wrapper, ZstdEncoder
+
+PIECE = 64 * 1024
+_BITE = 4096  # zlib copies whatever input it leaves over, and a git object may be a few bytes
+_SYNC_FLUSH = b"\x00\x00\xff\xff"
+_ZSTD_WINDOW = 8 * 2**20  # RFC 9659
+_ZSTD_SKIPPABLE = range(0x184D2A50, 0x184D2A60)
+
+type Steps[T] = Generator[bytes | None, None, T]
+type Seam = Callable[[], Encoder]
+"""A point in a compressed stream from which we can write the rest ourselves."""
+
+
+class Undecodable(Exception):
+    """Its text completes "The body cannot be scanned, because ..." and quotes nothing of the body."""
+
+
+class Decoder(ABC):
+    def __init__(self) -> None:
+        self.buffer = bytearray()
+        self.complete = True
+        """Whether the body may end here."""
+        self.seam: Seam | None = None
+        """Set if the input so far ends at one."""
+        self.flushed = True
+        """False if the sender is known to have stopped in the middle of something."""
+        self._steps = self.read()
+        next(self._steps)  # up to its first wait
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        self.buffer += data
+        try:
+            yield from iter(self._steps.__next__, None)
+        except (zlib.error, brotli.error, zstandard.ZstdError):
+            raise Undecodable("it is not valid in the encoding that it names") from None
+
+    @property
+    def unread(self) -> int:
+        """How many of the last bytes of input have not yet shown what they hold."""
+        return len(self.buffer)
+
+    @abstractmethod
+    def read(self) -> Steps[None]: ...
+
+    def wait(self, size: int = 1) -> Steps[None]:
+        while len(self.buffer) < size:
+            yield None
+
+    def take(self, size: int) -> Steps[bytes]:
+        yield from self.wait(size)
+        taken = bytes(self.buffer[:size])
+        del self.buffer[:size]
+        return taken
+
+    def take_all(self) -> Steps[bytes]:
+        yield from self.wait()
+        return (yield from self.take(len(self.buffer)))
+
+    def copy(self, size: int) -> Steps[None]:
+        while size:
+            yield from self.wait()
+            piece = yield from self.take(min(size, len(self.buffer), PIECE))
+            size -= len(piece)
+            yield piece
+
+    def inflate(self, wrapper: Wrapper) -> Steps[None]:
+        inflater = zlib.decompressobj(wrapper.value)
+        while not inflater.eof:
+            bite = self.buffer[:_BITE]
+            plain = inflater.decompress(bite, PIECE)
+            del self.buffer[
+                : len(bite) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
+            ]
+            if plain or inflater.eof:
+                yield plain
+            elif not self.buffer:
+                yield None
+
+    def between_frames(self, seam: Seam | None) -> Steps[None]:
+        self.complete, self.flushed, self.seam = True, True, seam
+        yield from self.wait()
+        self.complete, self.seam = False, None
+
+    def nothing_more(self) -> Steps[None]:
+        yield from self.between_frames(None)
+        raise Undecodable("data follows the end of its compressed stream")
+
+
+class Deflate(Decoder):
+    """Under the name `deflate`, servers send it both with zlib's wrapper and bare."""
+
+    def __init__(self, wrapper: Wrapper = Wrapper.ZLIB) -> None:
+        self._wrapper = wrapper
+        self._recent = b""
+        super().__init__()
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        self._recent = (self._recent + data[-4:])[-4:]
+        return super().decode(data)
+
+    def read(self) -> Steps[None]:
+        while self._wrapper is Wrapper.GZIP:  # any number of members
+            yield from self.between_frames(partial(DeflateEncoder, Wrapper.GZIP))
+            yield from self._read_stream(Wrapper.GZIP)
+        yield from self.between_frames(partial(DeflateEncoder, Wrapper.ZLIB))
+        wrapped = self.buffer[0] & 0x8F == zlib.DEFLATED  # RFC 1950 section 2.2
+        yield from self._read_stream(Wrapper.ZLIB if wrapped else Wrapper.BARE)
+        yield from self.nothing_more()
+
+    def _read_stream(self, wrapper: Wrapper) -> Steps[None]:
+        checksum, size = wrapper.checksum(b""), 0
+        for plain in self.inflate(wrapper):
+            if plain is not None:
+                checksum, size = wrapper.checksum(plain, checksum), size + len(plain)
+            else:
+                self.flushed = self._recent == _SYNC_FLUSH
+                self.seam = partial(DeflateEncoder, wrapper, (checksum, size)) if self.flushed else None
+            yield plain
+
+
+class Brotli(Decoder):
+    def read(self) -> Steps[None]:
+        yield from self.between_frames(BrotliEncoder)
+        decompressor = brotli.Decompressor()
+        while not decompressor.is_finished():
+            data = yield from self.take_all()
+            while (plain := decompressor.process(data, output_buffer_limit=PIECE)) or (
+                not decompressor.is_finished() and not decompressor.can_accept_more_data()
+            ):
+                data = b""
+                yield plain
+        yield from self.nothing_more()
+
+
+class Zstd(Decoder):
+    """Fed a whole block at a time (RFC 8878 section 3.1).
+
+    A block gives at most 128 KiB, and gives nothing until it is whole, although its first bytes may hold a
+    secret in clear.
+    """
+
+    def read(self) -> Steps[None]:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+        while True:
+            yield from self.between_frames(ZstdEncoder)
+            yield from self.wait(8)
+            if int.from_bytes(self.buffer[:4], "little") in _ZSTD_SKIPPABLE:
+                skipped = self.copy(8 + int.from_bytes(self.buffer[4:8], "little"))
+                yield from (piece and b"" for piece in skipped)
+            else:
+                yield from self._read_frame(decompressor.decompressobj())
+
+    def _read_frame(self, frame: "zstandard.ZstdDecompressionObj") -> Steps[None]:
+        has_checksum = self.buffer[4] & 4
+        frame.decompress((yield from self.take(zstandard.frame_header_size(bytes(self.buffer[:18])))))
+        last = 0
+        while not last:
+            yield from self.wait(3)
+            head = int.from_bytes(self.buffer[:3], "little")
+            last, is_run, size = head & 1, head & 6 == 2, head >> 3
+            if size > zstandard.BLOCKSIZE_MAX:
+                raise zstandard.ZstdError
+            yield frame.decompress((yield from self.take(3 + (1 if is_run else size))))
+        if has_checksum:
+            frame.decompress((yield from self.take(4)))
+
+
+class Nested(Decoder):
+    """One format inside another. The inner one must leave nothing unread, which rules out zstd."""
+
+    def __init__(self, outer: Decoder, inner: Decoder) -> None:
+        super().__init__()
+        self._outer, self._inner = outer, inner
+
+    @property
+    def unread(self) -> int:
+        return self._outer.unread
+
+    def read(self) -> Steps[None]:
+        while True:
+            data = yield from self.take_all()
+            for piece in self._outer.decode(data):
+                yield from self._inner.decode(piece)
+            self.complete = self._outer.complete and self._inner.complete
+
+
+CODINGS: dict[bytes, Callable[[], Decoder]] = {
+    b"gzip": partial(Deflate, Wrapper.GZIP),
+    b"x-gzip": partial(Deflate, Wrapper.GZIP),
+    b"deflate": Deflate,
+    b"br": Brotli,
+    b"zstd": Zstd,
+}

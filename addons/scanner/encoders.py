@@ -1,0 +1,78 @@
+"""Compresses what is left of a body in which a secret was masked."""
+
+import struct
+import zlib
+from enum import Enum
+from typing import Protocol
+
+import brotli
+import zstandard
+
+
+class Encoder(Protocol):
+    def encode(self, plain: bytes) -> bytes: ...
+
+    def flush(self, *, last: bool) -> bytes:
+        """Give out enough for the receiver to decode all that went in."""
+
+
+class Wrapper(Enum):
+    """What surrounds a deflate stream, by zlib's number for it."""
+
+    BARE = -15
+    ZLIB = 15
+    GZIP = 31
+
+    def checksum(self, data: bytes, *so_far: int) -> int:
+        return (zlib.crc32 if self is Wrapper.GZIP else zlib.adler32)(data, *so_far)
+
+    @property
+    def header(self) -> bytes:
+        return {Wrapper.GZIP: b"\x1f\x8b\x08\0\0\0\0\0\0\xff", Wrapper.ZLIB: b"\x78\x9c"}.get(self, b"")
+
+    def trailer(self, checksum: int, size: int) -> bytes:
+        if self is Wrapper.GZIP:
+            return struct.pack("<II", checksum, size % 2**32)
+        return checksum.to_bytes(4) if self is Wrapper.ZLIB else b""
+
+
+class DeflateEncoder:
+    def __init__(self, wrapper: Wrapper, so_far: tuple[int, int] | None = None) -> None:
+        """Given the checksum and the size of what came before, it goes on with another's stream."""
+        self._wrapper = wrapper
+        self._header = b"" if so_far else wrapper.header
+        self._checksum, self._size = so_far or (wrapper.checksum(b""), 0)
+        self._deflater = zlib.compressobj(wbits=Wrapper.BARE.value)
+
+    def encode(self, plain: bytes) -> bytes:
+        self._checksum, self._size = self._wrapper.checksum(plain, self._checksum), self._size + len(plain)
+        header, self._header = self._header, b""
+        return header + self._deflater.compress(plain)
+
+    def flush(self, *, last: bool) -> bytes:
+        if last:
+            return self._deflater.flush() + self._wrapper.trailer(self._checksum, self._size)
+        return self._deflater.flush(zlib.Z_SYNC_FLUSH)
+
+
+class BrotliEncoder:
+    def __init__(self) -> None:
+        self._compressor = brotli.Compressor(quality=4, lgwin=18)  # the default takes a second for a megabyte
+
+    def encode(self, plain: bytes) -> bytes:
+        return bytes(self._compressor.process(plain))
+
+    def flush(self, *, last: bool) -> bytes:
+        return bytes(self._compressor.finish() if last else self._compressor.flush())
+
+
+class ZstdEncoder:
+    def __init__(self) -> None:
+        self._compressor = zstandard.ZstdCompressor().compressobj()
+
+    def encode(self, plain: bytes) -> bytes:
+        return self._compressor.compress(plain)
+
+    def flush(self, *, last: bool) -> bytes:
+        mode = zstandard.COMPRESSOBJ_FLUSH_FINISH if last else zstandard.COMPRESSOBJ_FLUSH_BLOCK
+        return self._compressor.flush(mode)

@@ -1,0 +1,92 @@
+"""Finders at work on a whole text, and on one that comes in pieces."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from keyhatch.addons.scanner.escapes import View, unfinished_escape, views
+from keyhatch.addons.scanner.spans import Finder, Span
+from keyhatch.addons.scanner.tokens import CONTEXT
+
+type Judge = Callable[[Span], bool]
+"""Says whether to mask a secret, or raises to stop the message."""
+
+_OPENING = b"\n"  # stands before a text, so that its start is a boundary like any other
+
+
+class Scanner:
+    def __init__(self, *finders: Finder) -> None:
+        self._finders = finders
+
+    def spans(self, text: bytes) -> list[Span]:
+        """The secrets in a whole text, in order."""
+        found, _ = self.search(_OPENING + text, last=True)
+        return [replace(span, start=span.start - 1, end=span.end - 1) for span in found if span.start]
+
+    def is_clean(self, text: bytes) -> bool:
+        return not self.search(_OPENING + text, last=True)[0]
+
+    def mask(self, text: bytes, judge: Judge = lambda span: True) -> bytes:
+        return Stream(self, judge).feed(text, last=True)
+
+    def search(self, text: bytes, *, last: bool) -> tuple[list[Span], int]:
+        """The offset up to which no further text can change the answer, and the secrets that start before it."""
+        finished = text if last else text[: unfinished_escape(text)]
+        decoded = list(views(finished))
+        settled = len(text) if last else self._settled(text, finished, decoded)
+        found = [span for finder in self._finders for span in finder.find(text, settled)]
+        for view in decoded:
+            before = view.from_source(settled)
+            found += [
+                _in_source(span, view) for finder in self._finders for span in finder.find(view.text, before)
+            ]
+        return _distinct(found) if found else found, settled
+
+    def _settled(self, text: bytes, finished: bytes, decoded: list[View]) -> int:
+        in_views = [view.to_source(self._pending(view.text)) for view in decoded if view.end == len(finished)]
+        # What looks like part of an escape may be the next character of a secret, escaped or as it is.
+        return min(*map(self._pending, {text, finished}), *in_views, len(finished))
+
+    def _pending(self, text: bytes) -> int:
+        return min(finder.pending(text) for finder in self._finders)
+
+
+class Stream:
+    """Gives back as many bytes as it is fed, in the end, and the same bytes unless they are a secret."""
+
+    def __init__(self, scanner: Scanner, judge: Judge) -> None:
+        self._scanner = scanner
+        self._judge = judge
+        self._context = _OPENING
+        self._held = b""
+        self._owed = b""  # the rest of a mask whose start has been released
+
+    def feed(self, data: bytes, *, last: bool = False) -> bytes:
+        text, start = self._context + self._held + data, len(self._context)
+        spans, settled = self._scanner.search(text, last=last)
+        settled = max(settled, start)
+        self._context, self._held = text[max(0, settled - CONTEXT) : settled], text[settled:]
+        if not spans and not self._owed:
+            return text[start:settled]
+        masked, reach = bytearray(text), start + len(self._owed)
+        masked[start:reach] = self._owed
+        for span in spans:
+            if span.start >= start and self._judge(span):
+                masked[span.start : span.end] = span.mask.of(span.end - span.start)
+                reach = max(reach, span.end)
+        self._owed = bytes(masked[settled:reach])
+        return bytes(masked[start:settled])
+
+
+def _in_source(span: Span, view: View) -> Span:
+    return replace(span, start=view.to_source(span.start), end=view.to_source(span.end))
+
+
+def _distinct(spans: list[Span]) -> list[Span]:
+    """In order, without those that lie within another. A value that we hold is never lost in a mere match."""
+    kept, reach, known_reach = [], 0, 0
+    for span in sorted(spans, key=lambda span: (span.start, -span.end, not span.known)):
+        if span.end > (known_reach if span.known else reach):
+            kept.append(span)
+            reach = max(reach, span.end)
+            known_reach = span.end if span.known else known_reach
+    return kept
