@@ -1,7 +1,7 @@
 """Keeps secrets from leaving the sandbox, and credentials from entering it.
 
-`Redaction` holds the values that each task must never send or see. It makes a `Screen` for each request, which
-edits the heads and sends the bodies through the scanner. A request is searched for those values and for
+`Redaction` holds the values that each task must never send or see. For each request it makes a `Screen`,
+which edits the heads and sends the bodies through the scanner. A request is searched for those values and for
 well-known formats. A response is searched only for the values, and only if it comes from a credential's host.
 """
 
@@ -72,7 +72,7 @@ class Redaction:
                     self._let_go(value)
 
     def mask(self, text: str, task: str | None = None) -> str:
-        """For logs and records, so no exception applies. With no live task named, every task's values count."""
+        """For logs and records, so no exception applies. Without a live task, every task's values count."""
         held = self._tasks.get(task) if task else None
         scanner = Scanner(self._tokens, held.values if held else self._everyones)
         masked = scanner.mask(text.encode(errors="surrogatepass")).decode(errors="replace")

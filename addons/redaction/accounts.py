@@ -1,6 +1,6 @@
 """Keeps a sandbox from acting as someone else on an allowed host, or from changing what its request means.
 
-An API that holds our data holds the attacker's too. With a key of the attacker's, an allowed upload is a leak.
+An API that holds our data holds the attacker's too. With the attacker's key, an allowed upload is a leak.
 """
 
 import re

@@ -57,8 +57,8 @@ class _Mark:
 class Encoded:
     """Passes the sender's own bytes, each only once all the text that it holds has been cleared.
 
-    To mask a secret it must write the rest of the body itself, and it can begin only at a seam. So while that is
-    possible it releases bytes only where the sender flushed; at any other point nobody is waiting for them.
+    To mask a secret it must write the rest of the body itself, and it can begin only at a seam. So while it
+    may mask, it releases bytes only where the sender flushed; at any other point nobody is waiting for them.
     """
 
     def __init__(

@@ -14,9 +14,9 @@ _IN_MESSAGES = (b"application/grpc", b"application/connect+")
 _WITH_CHECKSUMS = (b"application/x-git-", b"application/zip", b"application/gzip", b"application/x-gzip")
 _CHECKSUMS = frozenset(
     b"""content-digest content-md5 digest docker-content-digest repr-digest x-amz-content-sha256
-    x-amz-checksum-crc32 x-amz-checksum-crc32c x-amz-checksum-crc64nvme x-amz-checksum-sha1 x-amz-checksum-sha256
-    x-amz-crc32 x-amz-trailer x-checksum-md5 x-checksum-sha1 x-checksum-sha256 x-goog-hash x-ms-content-crc64
-    """.split()  # noqa: SIM905
+    x-amz-checksum-crc32 x-amz-checksum-crc32c x-amz-checksum-crc64nvme x-amz-checksum-sha1
+    x-amz-checksum-sha256 x-amz-crc32 x-amz-trailer x-checksum-md5 x-checksum-sha1 x-checksum-sha256
+    x-goog-hash x-ms-content-crc64""".split()
 )
 _READ = _CHECKSUMS | {b"content-encoding", b"content-type", b"content-length", b"grpc-encoding"}
 _READ |= {b"connect-content-encoding"}

@@ -1,7 +1,7 @@
 """Byte ranges from a credential's host.
 
-A secret that an origin has stored could be fetched a few bytes at a time, and no piece would look like it. So we
-ask for a margin on either side, scan the lot, and hand over only what was asked for.
+A secret that an origin has stored could be fetched a few bytes at a time, and no piece would look like it. So
+we ask for a margin on either side, scan the lot, and hand over only what was asked for.
 """
 
 import re

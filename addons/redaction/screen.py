@@ -23,7 +23,7 @@ _COOKIES = frozenset({b"set-cookie", b"set-cookie2"})
 
 
 class Screen:
-    """A `wire.Relay`. It sees values that the task learns after it was made, such as this request's credential."""
+    """A `wire.Relay`. It also sees what its task learns later, such as this request's credential."""
 
     def __init__(self, terms: Terms, tokens: Tokens, values: Values) -> None:
         self._terms = terms
@@ -38,7 +38,7 @@ class Screen:
         self._response = _Side("response")
 
     async def request_head(self, head: RequestHead, exchange: Exchange) -> RequestHead:
-        """The head to send. A small body is scanned now, so that nothing is dialled or minted for a refusal."""
+        """The head to send. A small body is scanned now, so that a refusal dials and mints nothing."""
         head = heads.mask_request(head, self._outbound, self._judge)
         if head.length != 0:
             head = await self._open_request(head, exchange)

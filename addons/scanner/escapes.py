@@ -41,7 +41,7 @@ _SCHEMES = (
 
 
 class View:
-    """Some whole lines of a text, decoded. No escaped secret spans lines: a line break would be escaped too."""
+    """Some whole lines of a text, decoded. No escaped secret spans lines: its breaks would be escaped too."""
 
     def __init__(self, source: bytes, start: int, end: int, scheme: _Scheme) -> None:
         self._start = start

@@ -29,7 +29,7 @@ class Scanner:
         return Stream(self, judge).feed(text, last=True)
 
     def search(self, text: bytes, *, last: bool) -> tuple[list[Span], int]:
-        """The offset up to which no further text can change the answer, and the secrets that start before it."""
+        """The secrets that begin before some offset, and that offset: no further text can change them."""
         finished = text if last else text[: unfinished_escape(text)]
         decoded = list(views(finished))
         settled = len(text) if last else self._settled(text, finished, decoded)

@@ -64,7 +64,7 @@ def _named(regex: str, number: int) -> str:
 
 
 def _inside_base64(text: bytes, start: int, end: int) -> bool:
-    """In an encoded image, `+`, `/`, `-` and `_` are digits like any other, and any prefix turns up by chance."""
+    """In an encoded image `+`, `/`, `-` and `_` are no boundaries, and any prefix turns up by chance."""
     lead = text[max(0, start - CONTEXT) : start]
     return (
         len(lead) == CONTEXT

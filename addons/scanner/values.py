@@ -30,7 +30,7 @@ class Value:
     secret: Secret
 
     def forms(self) -> dict[bytes, Mask]:
-        """Each way to write it, short of escapes, which the scanner undoes. Made anew, to keep tasks small."""
+        """Each way to write it but for escapes, which the scanner undoes. Not kept, so tasks stay small."""
         text = self.secret.reveal()
         raw = text.strip().encode(errors="surrogateescape")
         if len(raw) < SHORTEST:
@@ -104,7 +104,7 @@ class Values:
     def pending(self, text: bytes) -> int:
         """Only a form's first three bytes, its length and its spaces have a say.
 
-        A sandbox can see what is held back. If every byte counted, it could guess a secret one byte at a time.
+        A sandbox can see what is held back. If every byte counted, it could guess a secret byte by byte.
         """
         leads = self._leads = self._leads or _Leads.of(set().union(*self._by_anchor.values()))
         tail = text[max(0, len(text) - leads.longest) :]

@@ -1,0 +1,110 @@
+"""Text in the shape of real keys, built at run time so that no scanner finds one in this repository."""
+
+import base64
+import json
+import random
+import string
+import textwrap
+from urllib.parse import quote, quote_plus
+
+ALNUM = string.ascii_letters + string.digits
+UPPER = string.ascii_uppercase + "234567"
+HEX = "0123456789abcdef"
+
+
+def noise(length, alphabet=ALNUM, seed=0):
+    return "".join(random.Random(f"{length}/{seed}").choices(alphabet, k=length))
+
+
+def github_token(seed=0):
+    return "ghp" + "_" + noise(36, seed=seed)
+
+
+def jwt(seed=0):
+    parts = ({"alg": "EdDSA", "typ": "JWT"}, {"sub": noise(24, seed=seed), "exp": 2_000_000_000})
+    encoded = [base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in parts]
+    return ".".join([*encoded, noise(86, ALNUM + "-_", seed)])
+
+
+def private_key(label="RSA PRIVATE KEY", size=400, headers=""):
+    lines = textwrap.wrap(base64.b64encode(random.Random(size).randbytes(size)).decode(), 64)
+    return "\n".join([f"-----BEGIN {label}-----", *headers.splitlines(), *lines, f"-----END {label}-----"])
+
+
+SAMPLES = {
+    "age-key": "AGE-SECRET-KEY-1" + noise(58, UPPER),
+    "anthropic-key": "sk-ant-api03-" + noise(93, ALNUM + "-_") + "AA",
+    "atlassian-token": "ATATT3" + noise(177, ALNUM + "-_") + "=" + noise(8, UPPER),
+    "aws-access-key": "AKIA" + noise(16, UPPER),
+    "aws-secret-key": "aws_secret_access_key = " + noise(40, ALNUM + "+/"),
+    "azure-storage-key": "AccountKey=" + noise(86, ALNUM + "+/") + "==",
+    "databricks-token": "dapi" + noise(32, HEX),
+    "digitalocean-token": "dop_v1_" + noise(64, HEX),
+    "docker-token": "dckr_pat_" + noise(27),
+    "doppler-token": "dp.st.dev." + noise(43),
+    "github-token": github_token(),
+    "gitlab-token": "glpat-" + noise(20),
+    "google-api-key": "AIza" + noise(35, ALNUM + "-_"),
+    "google-oauth-secret": "GOCSPX-" + noise(28),
+    "google-oauth-token": "ya29." + noise(160, ALNUM + "-_"),
+    "grafana-token": "glsa_" + noise(32) + "_" + noise(8, HEX),
+    "groq-key": "gsk_" + noise(52),
+    "huggingface-token": "hf_" + noise(34),
+    "jwt": jwt(),
+    "linear-key": "lin_api_" + noise(40),
+    "npm-token": "npm_" + noise(36),
+    "onepassword-token": "ops_eyJ" + noise(300),
+    "openai-key": "sk-proj-" + noise(156, ALNUM + "-_"),
+    "openrouter-key": "sk-or-v1-" + noise(64, HEX),
+    "postman-key": "PMAK-" + noise(24, HEX) + "-" + noise(34, HEX),
+    "private-key": private_key(),
+    "pulumi-token": "pul-" + noise(40, HEX),
+    "pypi-token": "pypi-AgE" + noise(150, ALNUM + "-_"),
+    "rubygems-key": "rubygems_" + noise(48, HEX),
+    "sendgrid-key": "SG." + noise(22) + "." + noise(43),
+    "sentry-token": "sntryu_" + noise(64, HEX),
+    "shopify-token": "shpat_" + noise(32, HEX),
+    "slack-token": "xoxb-" + noise(12, string.digits) + "-" + noise(13, string.digits) + "-" + noise(24),
+    "stripe-key": "sk_live_" + noise(99),
+    "tailscale-key": "tskey-auth-" + noise(17) + "-" + noise(32),
+    "vault-token": "hvs." + noise(91, ALNUM + "-_"),
+    "xai-key": "xai-" + noise(80),
+}
+
+
+def _in_base64(encode, shift):
+    return lambda text: encode(b"pad"[:shift] + text.encode() + b"!").decode()
+
+
+def _escaped_at_random(escape):
+    def encode(text):
+        dice = random.Random(text)
+        return "".join(char if char.isalnum() and dice.random() < 0.5 else escape(char) for char in text)
+
+    return encode
+
+
+def _percent(char):
+    return "".join(f"%{byte:02x}" for byte in char.encode())
+
+
+def _unicode(char):
+    return "".join(f"\\u{unit.upper()}" for unit in char.encode("utf-16-be").hex(" ", 2).split())
+
+
+ENCODINGS = {
+    "raw": str,
+    "percent": lambda text: quote(text, safe=""),
+    "percent, slashes kept": quote,
+    "percent at random": _escaped_at_random(_percent),
+    "form": quote_plus,
+    "json": lambda text: json.dumps(text)[1:-1],
+    "json in utf-8": lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    "json, slashes escaped": lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
+    "json at random": _escaped_at_random(_unicode),
+    "hex": lambda text: text.encode().hex(),
+    "HEX": lambda text: text.encode().hex().upper(),
+    **{f"base64 + {shift}": _in_base64(base64.b64encode, shift) for shift in range(3)},
+    **{f"base64url + {shift}": _in_base64(base64.urlsafe_b64encode, shift) for shift in range(3)},
+    "base64 in a url": lambda text: quote(_in_base64(base64.b64encode, 1)(text), safe=""),
+}
