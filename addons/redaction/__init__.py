@@ -8,7 +8,6 @@ well-known formats. A response is searched only for the values, and only if it c
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from keyhatch.addons.redaction.screen import Screen
 from keyhatch.addons.redaction.terms import Terms
@@ -16,12 +15,10 @@ from keyhatch.addons.scanner.stream import Scanner
 from keyhatch.addons.scanner.tokens import tokens_of
 from keyhatch.addons.scanner.values import Value, Values
 from keyhatch.config.patterns import builtin_patterns
+from keyhatch.config.policy import Policy
 from keyhatch.config.request import Request
 from keyhatch.config.secret import Secret
 from keyhatch.config.verdict import Allow, Grant
-
-if TYPE_CHECKING:
-    from keyhatch.config.policy import Policy
 
 TASK_TOKEN = "task-token"
 """The name under which a task's own tokens are learnt. Any other name is a credential's."""
@@ -46,7 +43,7 @@ class Redaction:
         self._everyones = Values()
         self._holders: Counter[Value] = Counter()
 
-    def use(self, policy: "Policy") -> None:
+    def use(self, policy: Policy) -> None:
         self._policy = policy
         self._tokens = tokens_of(policy.patterns.regexes)
 

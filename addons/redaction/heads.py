@@ -21,10 +21,11 @@ _BASIC = re.compile(rb"(basic +)((?:[0-9a-z+/]{4})*(?:[0-9a-z+/]{2}==|[0-9a-z+/]
 
 def mask_request(head: RequestHead, scanner: Scanner, judge: Judge) -> RequestHead:
     host = head.host.encode(errors="replace")
-    names = b"\n".join((host, host.replace(b".", b"")))  # a label has at most 63 characters
-    if scanner.is_clean(b"\n".join((names, head.target, *_texts(head.headers)))):
+    joined = host.replace(b".", b"")  # a label has at most 63 characters, so a long value would be cut up
+    if scanner.is_clean(b"\n".join((host, joined, head.target, *_texts(head.headers)))):
         return head
-    scanner.mask(names, partial(judge.outbound, Place.HOST, maskable=False))
+    for span in (*scanner.spans(host), *(span for span in scanner.spans(joined) if span.known)):
+        judge.outbound(Place.HOST, span, maskable=False)
     target = _mask_target(head.target, scanner, judge)
     return replace(head, target=target, headers=mask_fields(head.headers, Place.HEADER, scanner, judge))
 

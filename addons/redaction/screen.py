@@ -58,9 +58,10 @@ class Screen:
         return await self._request.feed(data)
 
     async def request_end(self, trailers: Headers) -> tuple[bytes, Headers]:
+        rest = await self._request.end()
         if trailers:
             trailers = heads.mask_fields(trailers, Place.TRAILER, self._outbound, self._judge)
-        return await self._request.end(), trailers and self._unwanted.drop_headers(trailers)
+        return rest, trailers and self._unwanted.drop_headers(trailers)
 
     async def response_head(self, head: ResponseHead) -> ResponseHead:
         if self._unwanted.cookies and (headers := without(head.headers, _COOKIES)) != head.headers:
@@ -78,11 +79,12 @@ class Screen:
         return await self._response.feed(data) if self._terms.scrubs else data
 
     async def response_end(self, trailers: Headers) -> tuple[bytes, Headers]:
+        rest = await self._response.end()
         if trailers and self._unwanted.cookies:
             trailers = without(trailers, _COOKIES)
         if trailers and self._terms.scrubs:
             trailers = heads.scrub_fields(trailers, Place.TRAILER, self._inbound, self._judge)
-        return await self._response.end(), trailers
+        return rest, trailers
 
     async def message(self, data: bytes, *, outbound: bool) -> bytes:
         if outbound:

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from keyhatch.config.credential import Inject
 from keyhatch.config.patterns import Patterns
+from keyhatch.config.policy import Policy
 from keyhatch.config.request import Request
 from keyhatch.config.verdict import Allow, Grant
-
-if TYPE_CHECKING:
-    from keyhatch.config.policy import Policy
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +22,7 @@ class Terms:
 
     @classmethod
     def of(
-        cls, policy: "Policy", grant: Grant, request: Request, allow: Allow, learnt: Iterable[str]
+        cls, policy: Policy, grant: Grant, request: Request, allow: Allow, learnt: Iterable[str]
     ) -> "Terms":
         tool, credentials = policy.tools.get(grant.tool), policy.credentials
         host, port = request.host, request.port

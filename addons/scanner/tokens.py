@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
+
+import re2
 
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.config.patterns import SECRET_GROUP, beginnings, compile_regex
@@ -23,22 +26,43 @@ _MOST_SIGNS_IN_BASE64 = 6
 
 class Tokens:
     def __init__(self, regexes: Mapping[str, str], boundary: str) -> None:
-        self._kinds = list(regexes)
         self._boundary = boundary
-        self._choices = "|".join(_named(regex, number) for number, regex in enumerate(regexes.values()))
-        self._whole = compile_regex(f"{boundary}(?:{self._choices})")
+        self._regexes = {kind: _with_group(regex) for kind, regex in regexes.items()}
+        self._choices = "|".join(self._regexes.values()).replace(SECRET_GROUP, "(?:")
+        self._any = compile_regex(f"{boundary}(?:{self._choices})")  # no groups, which keeps RE2 in its DFA
 
     def find(self, text: bytes, before: int) -> Iterator[Span]:
         position = 0
-        while (match := self._whole.search(text, position)) and match.start() + 1 < before:
-            start, end = match.span(match.lastindex or 0)
-            if match.lastindex and not _inside_base64(text, start, end):
-                yield Span(start, end, self._kinds[match.lastindex - 1])
+        while (match := self._any.search(text, position)) and match.start() + 1 < before:
+            span = self._identify(text, *match.span())
+            if not _inside_base64(text, span.start, span.end):
+                yield span
             position = max(match.end() - 1, match.start() + 1)  # its last byte may be the next one's boundary
 
     def pending(self, text: bytes) -> int:
         match = self._begun.search(text, max(0, len(text) - LONGEST_TOKEN))
         return int(match.start()) + 1 if match else len(text)
+
+    def _identify(self, text: bytes, start: int, end: int) -> Span:
+        likely = sorted(self._set.Match(text[start:end]) or ())
+        for kind, regex in chain((self._each[number] for number in likely), self._each):
+            if match := regex.fullmatch(text, start, end):
+                first, last = match.span(1) if match.start(1) >= 0 else (start + 1, end)
+                return Span(first, last, kind)
+        raise RuntimeError("a token matches the patterns together, and none of them alone")
+
+    @cached_property
+    def _each(self) -> list[tuple[str, Any]]:
+        return [(kind, compile_regex(self._boundary + regex)) for kind, regex in self._regexes.items()]
+
+    @cached_property
+    def _set(self) -> Any:
+        """Only a short cut: it answers nothing when it runs out of memory."""
+        regexes = re2.Set.FullMatchSet(self._any.options)
+        for _, regex in self._each:
+            regexes.Add(regex.pattern)
+        regexes.Compile()
+        return regexes
 
     @cached_property
     def _begun(self) -> Any:
@@ -55,12 +79,8 @@ def _compiled(regexes: tuple[tuple[str, str], ...], boundary: str) -> Tokens:
     return Tokens(dict(regexes), boundary)
 
 
-def _named(regex: str, number: int) -> str:
-    """With exactly one group, around what is to be masked."""
-    group = f"(?P<kind{number}>"
-    if SECRET_GROUP in regex:
-        return f"(?:{regex.replace(SECRET_GROUP, group)})"
-    return f"{group}(?:{regex}){_REST_OF_WORD})"
+def _with_group(regex: str) -> str:
+    return f"(?:{regex})" if SECRET_GROUP in regex else f"{SECRET_GROUP}(?:{regex}){_REST_OF_WORD})"
 
 
 def _inside_base64(text: bytes, start: int, end: int) -> bool:

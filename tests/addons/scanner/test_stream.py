@@ -1,6 +1,7 @@
 import base64
 import json
 import string
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -27,12 +28,12 @@ def scanner_of(*secrets):
 def streamed(scanner, text, cuts):
     stream = Stream(scanner, lambda span: True)
     edges = [0, *sorted(cuts), len(text)]
-    pieces = [stream.feed(text[start:end]) for start, end in zip(edges, edges[1:], strict=False)]
+    pieces = [stream.feed(text[start:end]) for start, end in pairwise(edges)]
     return b"".join(pieces) + stream.feed(b"", last=True)
 
 
 def assert_hidden(scanner, encoded, before=b"say ", after=b" end"):
-    """However it is cut, the result is the same, and no more survives than base64 shares with its neighbours."""
+    """However it is cut the result is the same, and only what base64 shares with its neighbours survives."""
     text = before + encoded + after
     masked = scanner.mask(text)
     assert (masked[: len(before)], masked[len(before) + len(encoded) :]) == (before, after)

@@ -68,7 +68,7 @@ def test_a_label_stays_and_its_value_goes():
         private_key().replace("\n", "\n-"),
         private_key().replace("\n", "\\n    12→"),
         private_key().replace("\n", '\\n"\n    b"'),
-        private_key()[:300],
+        private_key()[:290],
     ],
     ids=range(14),
 )
