@@ -100,6 +100,10 @@ class Exchange(Protocol):
     def head(self) -> RequestHead: ...
 
     @property
+    def address(self) -> str | None:
+        """The address that was dialled, once one has been."""
+
+    @property
     def answered(self) -> bool:
         """Whether a final response has begun to reach the sandbox."""
 
@@ -129,6 +133,10 @@ class Tunnel(Protocol):
 
     @property
     def head(self) -> RequestHead: ...
+
+    @property
+    def address(self) -> str | None:
+        """The address that was dialled, once one has been."""
 
     def intercept(self) -> None:
         """Accept it, and treat what comes as TLS to be opened, or as plain HTTP."""

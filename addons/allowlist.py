@@ -1,0 +1,115 @@
+"""From the wire to the policy's verdict: one name, one parsed request, one answer."""
+
+from dataclasses import dataclass
+
+from keyhatch.addons.wire import RequestHead
+from keyhatch.config.decide import decide
+from keyhatch.config.names import DEFAULT_PORTS, normalise_host
+from keyhatch.config.policy import Policy
+from keyhatch.config.refusal import Code, Refusal, Refused, builtin
+from keyhatch.config.request import Request, parse_request
+from keyhatch.config.verdict import Allow, Grant, NeedsApproval
+
+POLICY_CHANGED = Refusal(
+    Code.DENIED,
+    "builtin/policy-changed",
+    "The policy changed while this request was under way. Send it again.",
+)
+
+
+def read_request(head: RequestHead) -> Request:
+    """Parse a request whose names all agree.
+
+    A shared front end routes by SNI or by Host, not by the address that was dialled. If those could differ
+    from the name that policy saw, any site behind an allowed host's CDN would be in reach.
+    """
+    request = parse_request(
+        head.method, head.scheme, head.host, head.port, head.target, head.headers, has_body=head.length != 0
+    )
+    authorities = [value for name, value in head.headers if name.lower() == b"host"]
+    if len(authorities) > 1:
+        raise builtin(Code.BAD_REQUEST, "one-name", "The request has more than one Host header. Send one.")
+    if head.authority:
+        authorities.append(head.authority)
+    if not authorities:
+        raise builtin(Code.BAD_REQUEST, "one-name", "The request has no Host header. Send one.")
+    if head.sni is not None and not _is_host(head.sni, request):
+        raise _mismatch("TLS server name", request)
+    if not all(_is_authority(authority.decode(errors="replace"), request) for authority in authorities):
+        raise _mismatch("Host header", request)
+    return request
+
+
+def read_tunnel(head: RequestHead) -> str:
+    """The normalised host of a CONNECT. Its Host header means nothing, and some clients get it wrong."""
+    try:
+        return normalise_host(head.host)
+    except ValueError as error:
+        raise builtin(Code.BAD_REQUEST, "request", f"The CONNECT target is malformed: {error}.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Permission:
+    """What one version of the policy granted a request, to be held against later versions."""
+
+    policy: Policy
+    grant: Grant
+    request: Request
+    verdict: Allow | NeedsApproval
+
+    @property
+    def allow(self) -> Allow:
+        return self.verdict if isinstance(self.verdict, Allow) else self.verdict.allow
+
+    def lost_under(self, policy: Policy) -> Refusal | None:
+        match decide(policy, self.grant, self.request):
+            case Refusal() as refusal:
+                return refusal
+            case Allow() as allow:
+                pass
+            case NeedsApproval(allow) if isinstance(self.verdict, NeedsApproval):
+                pass
+            case _:
+                return POLICY_CHANGED
+        name = self.allow.credential
+        same_credential = name is None or (
+            name == allow.credential and policy.credentials[name] == self.policy.credentials[name]
+        )
+        return None if same_credential and covers(allow, self.allow) else POLICY_CHANGED
+
+
+def covers(new: Allow | None, old: Allow) -> bool:
+    """Whether a stream that was let through under `old` would also be under `new`."""
+    return (
+        new is not None
+        and set(new.networks) >= set(old.networks)
+        and new.unscannable_ok >= old.unscannable_ok
+        and new.anonymous <= old.anonymous
+    )
+
+
+def _is_authority(authority: str, request: Request) -> bool:
+    host, colon, port = authority.rpartition(":")
+    if not colon or authority.endswith("]"):
+        host, port = authority, str(DEFAULT_PORTS[request.scheme])
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif ":" in host:
+        return False
+    return port == str(request.port) and _is_host(host, request)
+
+
+def _is_host(name: str, request: Request) -> bool:
+    try:
+        return name == request.host or normalise_host(name) == request.host
+    except ValueError:
+        return False
+
+
+def _mismatch(what: str, request: Request) -> Refused:
+    return builtin(
+        Code.NAME_MISMATCH,
+        "one-name",
+        f"The connection is to {request.host}:{request.port}, but the {what} names something else. "
+        "Use one name for both.",
+    )

@@ -1,0 +1,67 @@
+"""The briefing as text that can be pasted into a system prompt."""
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+from keyhatch.addons.internal.briefing import Allowed, Briefing, RecentRefusal, Scope
+from keyhatch.addons.limits import Remaining
+from keyhatch.config.model import format_duration, format_size
+from keyhatch.config.printable import printable
+
+
+def as_prose(briefing: Briefing) -> str:
+    purpose = f" ({briefing.description})" if briefing.description else ""
+    time_left = format_duration(timedelta(seconds=briefing.seconds_left))
+    allowed = [_allowed(rule) for rule in briefing.allow] or ["nothing"]
+    left_out = [f"and {briefing.rules_left_out} more rules"] if briefing.rules_left_out else []
+    lines = [
+        f"Your network access goes through a proxy, as the tool {briefing.tool}{purpose}.",
+        f"It ends in {time_left}.",
+        *_section("You may send (* is one path segment, ** any number):", [*allowed, *left_out]),
+        *_section("You may never send:", map(_scope, briefing.deny)),
+        *_section("Limits:", map(_limit, briefing.limits)),
+        *_section("Refused lately, newest first:", map(_refusal, briefing.refusals)),
+        "",
+        f"Everything else is refused. {briefing.advice}",
+    ]
+    if any(rule.approval for rule in briefing.allow):
+        lines.append(
+            "If a request is answered with approval_pending, wait on http://keyhatch.internal/approvals/ID "
+            "and, once it is approved, send the very same request again."
+        )
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _section(title: str, items: Iterable[str]) -> Iterator[str]:
+    if lines := [f"- {item}" for item in items]:
+        yield from ("", title, *lines)
+
+
+def _scope(rule: Scope) -> str:
+    scheme = f"{rule.scheme}://" if rule.scheme else ""
+    text = (
+        f"{', '.join(rule.methods) or 'any request'} to {' or '.join(scheme + host for host in rule.hosts)}"
+    )
+    if list(rule.paths) != ["/**"]:
+        text += f" at {' or '.join(rule.paths) or 'no path'}"
+    return f"{text}, with {json.dumps(rule.conditions)}" if rule.conditions else text
+
+
+def _allowed(rule: Allowed) -> str:
+    text = _scope(rule)
+    if rule.credential:
+        text += ". The proxy adds the credential"
+    if rule.approval:
+        text += f". {', '.join(rule.approval)} needs a person's approval"
+    return f"{text}, unless it has {json.dumps(rule.approval_unless)}" if rule.approval_unless else text
+
+
+def _limit(limit: Remaining) -> str:
+    left = format_size(limit.left) if limit.kind in ("upload", "download") else limit.left
+    return f"{limit.limit} ({limit.rule}): {left} left"
+
+
+def _refusal(refusal: RecentRefusal) -> str:
+    what = f"{refusal.method or 'a request to'} {refusal.host or 'the proxy'}{(refusal.path or '')[:200]}"
+    return f"{what}: {refusal.message} ({refusal.code})"

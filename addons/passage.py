@@ -1,0 +1,94 @@
+"""The steps between a sandbox's request and its origin, in their one order."""
+
+from dataclasses import replace
+
+from keyhatch.addons import internal
+from keyhatch.addons.allowlist import Permission, read_request
+from keyhatch.addons.approvals import PROBE_REPLY
+from keyhatch.addons.attempt import Attempt
+from keyhatch.addons.identity import Caller
+from keyhatch.addons.lineup import Lineup
+from keyhatch.addons.refusals import git
+from keyhatch.addons.transit import Transit
+from keyhatch.addons.wire import Exchange, Reply, ResponseHead, header, without
+from keyhatch.config.decide import decide
+from keyhatch.config.git import LONGEST_COMMANDS
+from keyhatch.config.refusal import Refusal, Refused
+from keyhatch.config.request import Request
+from keyhatch.config.verdict import NeedsApproval, NeedsBody
+
+_FOR_THE_PROXY = frozenset({b"proxy-authorization"})  # apt repeats it inside the tunnel
+
+
+class Passage:
+    def __init__(self, lineup: Lineup, attempt: Attempt, exchange: Exchange) -> None:
+        self._lineup = lineup
+        self._attempt = attempt
+        self._exchange = exchange
+        self.body = b""  # as much as was read; some clients show a refusal only if it answers their body
+
+    async def run(self, caller: Caller) -> None:
+        self._attempt.identify(caller)
+        if git.is_push(self._exchange.head):
+            self.body, _ = await self._exchange.peek(LONGEST_COMMANDS)
+        request = read_request(self._exchange.head)
+        if request.host == internal.HOST:
+            self._answer(await internal.answer(self._lineup, caller, request))
+        else:
+            await self._send(caller, await self._ask_policy(caller, request))
+
+    async def _ask_policy(self, caller: Caller, request: Request) -> Permission:
+        policy = self._lineup.link.policy
+        self._attempt.entry.policy = policy.hash
+        match decide(policy, caller.grant, request):
+            case NeedsBody(size):
+                self.body, complete = await self._exchange.peek(size)
+                return await self._ask_policy(caller, request.with_body(self.body, complete))
+            case Refusal() as refusal:
+                raise Refused(self._lineup.redirects.explain(caller.task, request, refusal))
+            case verdict:
+                permission = Permission(policy, caller.grant, request, verdict)
+        self._attempt.allowed(policy, permission.allow)
+        self._attempt.stream.recheck = permission.lost_under
+        return permission
+
+    async def _send(self, caller: Caller, permission: Permission) -> None:
+        lineup, attempt, exchange = self._lineup, self._attempt, self._exchange
+        request, allow = permission.request, permission.allow
+
+        toll = await attempt.admit(caller, allow.limits)
+        screen = lineup.redaction.screen(caller.task, caller.grant, request, allow)
+        attempt.entry.findings = screen.findings
+        head = replace(exchange.head, headers=without(exchange.head.headers, _FOR_THE_PROXY))
+        head = await screen.request_head(head, exchange)
+        if isinstance(verdict := permission.verdict, NeedsApproval):
+            attempt.entry.approval = await lineup.approvals.obtain(caller, verdict, request, exchange)
+            if attempt.entry.approval is None:  # git's probe, which has nothing in it to approve
+                self._answer(PROBE_REPLY)
+                return
+
+        transit = Transit(toll, screen, lambda head: self._responded(caller, request, head), allow.capture)
+        attempt.afterwards.callback(self._keep_captures, transit)
+        await transit.request_head(head)
+        route = await lineup.router.route(request.host, request.port, allow.networks)
+        if allow.credential:
+            head = await lineup.credentials.attach(caller, allow, route, head, exchange)
+        await toll.prepay(exchange.head.length or 0)
+        attempt.write_ahead(allow, route, exchange)
+        await exchange.forward(head, route, transit)
+
+    def _answer(self, reply: Reply) -> None:
+        """Nothing leaves and nothing is refused, so there is nothing to record."""
+        self._exchange.reply(reply)
+        self._attempt.recorded = False
+
+    def _responded(self, caller: Caller, request: Request, head: ResponseHead) -> None:
+        if head.status >= 200 or head.status == 101:
+            self._attempt.entry.status = head.status
+        if 300 <= head.status < 400 and (location := header(head.headers, b"location")):
+            self._lineup.redirects.note(caller.task, request, location)
+
+    def _keep_captures(self, transit: Transit) -> None:
+        entry, mask = self._attempt.entry, self._attempt.mask
+        entry.request = transit.sent.masked(mask) if transit.sent else None
+        entry.response = transit.received.masked(mask) if transit.received else None

@@ -1,0 +1,30 @@
+"""A tunnel that is relayed unread. Only its name and its size can be held to account."""
+
+from keyhatch.addons.allowlist import POLICY_CHANGED, covers
+from keyhatch.addons.attempt import Attempt
+from keyhatch.addons.identity import Caller
+from keyhatch.addons.lineup import Lineup
+from keyhatch.addons.wire import Tunnel
+from keyhatch.config.decide import decide_tunnel
+from keyhatch.config.policy import Policy
+from keyhatch.config.refusal import Code, Refusal, builtin
+from keyhatch.config.verdict import Allow
+
+
+async def pass_through(
+    lineup: Lineup, attempt: Attempt, caller: Caller, tunnel: Tunnel, host: str, allow: Allow
+) -> None:
+    port = tunnel.head.port
+
+    def lost_under(policy: Policy) -> Refusal | None:
+        return None if covers(decide_tunnel(policy, caller.grant, host, port), allow) else POLICY_CHANGED
+
+    attempt.allowed(lineup.link.policy, allow)
+    attempt.stream.recheck = lost_under
+    toll = await attempt.admit(caller, allow.limits)
+    if any(attempt.mask(name) != name for name in (host, tunnel.head.host)):
+        raise builtin(Code.SECRET_DETECTED, "secrets", "The host name holds a secret. Leave the secret out.")
+    await toll(len(host), outbound=True)
+    route = await lineup.router.route(host, port, allow.networks)
+    attempt.write_ahead(allow, route, tunnel)
+    await tunnel.splice(route, toll)

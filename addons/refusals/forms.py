@@ -1,0 +1,64 @@
+"""The forms that depend only on the request's headers. Each gives None for a client that is not its own."""
+
+from urllib.parse import quote
+from xml.sax.saxutils import escape
+
+from keyhatch.addons.refusals.notice import Notice
+from keyhatch.addons.wire import Reply
+
+# gRPC's own codes, by HTTP status. Any other refusal is PERMISSION_DENIED (7).
+_GRPC_STATUS = {400: 3, 407: 16, 413: 8, 429: 8, 502: 14, 503: 14, 504: 4}
+
+
+def standard(notice: Notice) -> Reply:
+    return notice.json({"error": notice.fields})
+
+
+def npm(notice: Notice) -> Reply | None:
+    """npm prints `error` only if it is a string."""
+    if not notice.sent_by(b"npm/"):
+        return None
+    return notice.json({"error": notice.line, **notice.fields})
+
+
+def gh(notice: Notice) -> Reply | None:
+    """gh reads GitHub's top-level `message`."""
+    if not notice.sent_by(b"GitHub CLI"):
+        return None
+    return notice.json({"message": notice.line, "error": notice.fields})
+
+
+def uv(notice: Notice) -> Reply | None:
+    """RFC 9457."""
+    if not notice.sent_by(b"uv/"):
+        return None
+    problem = {"title": "Refused by keyhatch", "detail": notice.line, "status": notice.refusal.code.status}
+    return notice.json(problem | {"error": notice.fields}, media_type=b"application/problem+json")
+
+
+def grpc(notice: Notice) -> Reply | None:
+    """A trailers-only response: gRPC treats any status but 200 as a broken transport."""
+    if not notice.header(b"content-type").startswith(b"application/grpc"):
+        return None
+    return notice.reply(
+        b"",
+        b"application/grpc",
+        (b"grpc-status", b"%d" % _GRPC_STATUS.get(notice.refusal.code.status, 7)),
+        (b"grpc-message", quote(notice.line, safe=" /:,()[]").encode()),
+        status=200,
+    )
+
+
+def aws(notice: Notice) -> Reply | None:
+    """AWS's SDKs parse the error of the service's own protocol: S3's XML, the Query API's XML, or JSON."""
+    authorization = notice.header(b"authorization")
+    if not authorization.startswith(b"AWS4-"):
+        return None
+    code, request_id = notice.refusal.code.value, notice.request_id
+    error = f"<Error><Code>{code}</Code><Message>{escape(notice.line)}</Message></Error>"
+    if b"/s3/" in authorization:
+        return notice.reply(error.encode(), b"application/xml", (b"x-amz-request-id", request_id.encode()))
+    if notice.header(b"content-type").startswith(b"application/x-www-form-urlencoded"):
+        body = f"<ErrorResponse>{error}<RequestId>{request_id}</RequestId></ErrorResponse>"
+        return notice.reply(body.encode(), b"text/xml")
+    return notice.json({"__type": code, "message": notice.line, "error": notice.fields})

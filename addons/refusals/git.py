@@ -1,0 +1,53 @@
+"""Refusals that git prints."""
+
+from keyhatch.addons.refusals.notice import Notice
+from keyhatch.addons.wire import Reply, RequestHead, header
+from keyhatch.config.git import Push, parse_push
+
+_FLUSH = b"0000"
+_LONGEST_REASON = 900
+_BAND_DATA = 995  # the most that one packet of the smaller side band carries
+
+
+def is_push(head: RequestHead) -> bool:
+    return head.method == b"POST" and (
+        header(head.headers, b"content-type") == b"application/x-git-receive-pack-request"
+    )
+
+
+def plain_text(notice: Notice) -> Reply | None:
+    """git shows the body of a failed `info/refs`, after `remote:`, only if it is text."""
+    if not notice.sent_by(b"git/"):
+        return None
+    return notice.reply(f"{notice.line}\n".encode(), b"text/plain; charset=utf-8")
+
+
+def status_report(notice: Notice) -> Reply | None:
+    """Reject each ref as a server would (gitprotocol-pack, "Report Status").
+
+    After an HTTP error on a push, git hides the body and ends with "Everything up-to-date". Its probe
+    before a large push names no refs; that gets an empty success, so that the push itself can be answered.
+    """
+    if notice.head is None or not is_push(notice.head):
+        return None
+    try:
+        push = parse_push(notice.body)
+    except ValueError:
+        return None
+    if push.commands and not push.capabilities & {"report-status", "report-status-v2"}:
+        return None
+    report = _report(push, notice.line[:_LONGEST_REASON]) if push.commands else b""
+    return notice.reply(report, b"application/x-git-receive-pack-result", status=200)
+
+
+def _report(push: Push, reason: str) -> bytes:
+    lines = ["unpack ok\n", *(f"ng {command.ref} {reason}\n" for command in push.commands)]
+    report = b"".join(_packet(line.encode()) for line in lines) + _FLUSH
+    if not push.capabilities & {"side-band", "side-band-64k"}:
+        return report
+    pieces = (report[start : start + _BAND_DATA] for start in range(0, len(report), _BAND_DATA))
+    return b"".join(_packet(b"\x01" + piece) for piece in pieces) + _FLUSH
+
+
+def _packet(data: bytes) -> bytes:
+    return b"%04x%s" % (len(data) + 4, data)
