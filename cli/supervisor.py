@@ -6,7 +6,7 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -25,7 +25,7 @@ class Program:
     arguments: Sequence[str]  # for this Python
     environment: Mapping[str, str] = field(repr=False)
     patience: float  # seconds between SIGTERM and SIGKILL
-    input: bytes = field(default=b"", repr=False)
+    orders: Callable[[], Awaitable[bytes]] | None = None  # for its standard input; it starts up meanwhile
     announces: bool = False  # it prints a line once it is ready
     reloads: bool = False  # SIGHUP is passed on to it
 
@@ -65,7 +65,8 @@ class Child:
             preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
         assert process.stdin
-        process.stdin.write(self.program.input)
+        if self.program.orders:
+            process.stdin.write(await self.program.orders())
         process.stdin.close()
         if process.stdout is None or await process.stdout.readline():
             self.ready.set()

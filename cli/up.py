@@ -1,0 +1,46 @@
+"""`keyhatch up`: the broker and the proxy on one machine."""
+
+import asyncio
+import os
+from contextlib import closing
+
+from keyhatch.cli.logs import start_logging
+from keyhatch.cli.options import ConfigOption, new_app
+from keyhatch.cli.proxy import stored_key, workers
+from keyhatch.cli.supervisor import Program, supervise
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings.loader import load_settings
+from keyhatch.config.settings.values import Endpoint
+
+app = new_app()
+
+_BROKER_PATIENCE = 30.0
+
+
+@app.command()
+def up(config: ConfigOption = None) -> None:
+    """Run the broker and the proxy, and restart whichever dies. SIGHUP reloads the policy."""
+    settings = load_settings(config)
+    start_logging("up")
+    arguments = ["-m", "keyhatch.cli", "broker", *(["--config", str(config)] if config else [])]
+    broker = Program("broker", arguments, os.environ, _BROKER_PATIENCE, reloads=True)
+
+    async def api_key() -> Secret:
+        await _answering(settings.broker.listen)  # by then it has written the key
+        return stored_key(settings)
+
+    announcement = f"Ready: proxy on {settings.proxy.listen}, broker on {settings.broker.listen}"
+    asyncio.run(supervise([[broker], workers(settings, api_key)], announcement))
+
+
+async def _answering(endpoint: Endpoint) -> None:
+    """The broker binds its port first, and reads from it only once it is set up. Under TLS it hangs up."""
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
+            with closing(writer):
+                writer.write(b"GET /healthz HTTP/1.0\r\n\r\n")
+                await reader.read()
+                return
+        except OSError:
+            await asyncio.sleep(0.05)

@@ -1,0 +1,76 @@
+"""One proxy worker. `keyhatch up` and `keyhatch proxy` start it, and send its orders on standard input."""
+
+import asyncio
+import gc
+import logging
+import pickle
+import signal
+import sys
+from contextlib import suppress
+
+import uvloop
+
+from keyhatch.addons.gate import Gate
+from keyhatch.addons.lineup import Lineup
+from keyhatch.addons.link import Link
+from keyhatch.addons.redaction import Redaction
+from keyhatch.cli.logs import start_logging
+from keyhatch.cli.supervisor import until_first
+from keyhatch.config.problem import Problem
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings import Settings
+from keyhatch.proxy.ca import Authority
+from keyhatch.proxy.engine import serve
+from keyhatch.proxy.router import VettingRouter
+
+log = logging.getLogger("keyhatch.cli.worker")
+
+_LONGEST_FAREWELL = 5.0
+
+
+def main() -> None:
+    settings, api_key = pickle.load(sys.stdin.buffer)
+    redaction = Redaction()
+    start_logging("proxy", redaction.mask)
+    try:
+        uvloop.run(work(settings, api_key, redaction))
+    except Problem as problem:
+        log.error("%s", problem)
+        sys.exit(1)
+    except Exception:
+        log.exception("The worker failed")  # through the log, so that the traceback is masked
+        sys.exit(1)
+
+
+async def work(settings: Settings, api_key: Secret, redaction: Redaction) -> None:
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    authority = Authority.open(settings)
+    link = Link(settings, api_key, authority.pem)
+    lineup = Lineup(settings, link, VettingRouter(settings), redaction)
+
+    async def announce() -> None:
+        await link.ready()
+        gc.freeze()  # what start-up loaded stays for good, so no collection need walk it again
+        print("ready", flush=True)
+        await stopping.wait()
+
+    # The port is bound before the broker hears of this worker, so a worker that it knows can be reached.
+    async with serve(settings.proxy, authority, Gate(lineup)) as listener:
+
+        async def run() -> None:
+            await until_first(announce(), stopping.wait())
+            link.set_listening(False)
+            await listener.drain()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(lineup.limits.close(), _LONGEST_FAREWELL)
+
+        async def run_on_record() -> None:
+            await until_first(run(), lineup.audit.run())
+            await lineup.audit.close()
+
+        await until_first(run_on_record(), link.run())
+
+
+if __name__ == "__main__":
+    main()
