@@ -1,0 +1,31 @@
+"""How the demo speaks, and how it stops when a claim does not hold."""
+
+from rich.console import Console
+
+from keyhatch.config.printable import printable
+from keyhatch.config.problem import Problem
+
+
+class Narrator:
+    def __init__(self) -> None:
+        self.steps = 0
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
+    def step(self, title: str) -> None:
+        self.steps += 1
+        self._console.print(f"\n{self.steps}. {title}", style="bold")
+
+    def command(self, text: str) -> None:
+        self._console.print(f"   $ {text}", style="cyan")
+
+    def output(self, text: str) -> None:
+        for line in text.splitlines():
+            self._console.print(f"   {printable(line)}", style="dim")
+
+    def check(self, holds: object, claim: str) -> None:
+        if not holds:
+            raise Problem(f"The demo failed. It is not so that {claim}.")
+        self._console.print(f"   ok: {claim}", style="green")
