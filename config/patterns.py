@@ -44,7 +44,7 @@ def compile_regex(regex: str) -> Any:
     options.encoding = re2.Options.Encoding.LATIN1
     options.never_capture = True
     options.log_errors = False
-    options.max_mem = 24 * 2**20
+    options.max_mem = 8 * 2**20
     return re2.compile(regex.encode(), options)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
@@ -18,7 +19,10 @@ CONTEXT = 32  # the bytes before a match that decide whether it is one
 _BOUNDARY = r"(?:[^0-9A-Za-z]|\\[nrt]|\x1b\[[0-9;]*[mK])"
 # In protobuf and in git's deltas a length comes first, and that byte may happen to be a letter.
 _AFTER_A_LENGTH = r"(?:[^0-9A-Za-z][0-9A-Za-z]?|\\[nrt])"
-_REST_OF_WORD = r"[\w-]*"
+
+# Each search may read to the end of its word. So in a text that is full of tokens, the word is masked whole.
+_MANY = 16
+_REST_OF_WORD = re.compile(rb"[\w-]*")
 
 _BASE64 = re.compile(rb"[0-9A-Za-z+/]+|[0-9A-Za-z_-]+")
 _MOST_SIGNS_IN_BASE64 = 6
@@ -32,12 +36,14 @@ class Tokens:
         self._any = compile_regex(f"{boundary}(?:{self._choices})")  # no groups, which keeps RE2 in its DFA
 
     def find(self, text: bytes, before: int) -> Iterator[Span]:
-        position = 0
+        position = found = 0
         while (match := self._any.search(text, position)) and match.start() + 1 < before:
             span = self._identify(text, *match.span())
+            if (found := found + 1) > _MANY and (rest := _REST_OF_WORD.match(text, span.end)):
+                span = replace(span, end=rest.end())
             if not _inside_base64(text, span.start, span.end):
                 yield span
-            position = max(match.end() - 1, match.start() + 1)  # its last byte may be the next one's boundary
+            position = max(span.end - 1, match.start() + 1)  # its last byte may be the next one's boundary
 
     def pending(self, text: bytes) -> int:
         match = self._begun.search(text, max(0, len(text) - LONGEST_TOKEN))
@@ -80,7 +86,7 @@ def _compiled(regexes: tuple[tuple[str, str], ...], boundary: str) -> Tokens:
 
 
 def _with_group(regex: str) -> str:
-    return f"(?:{regex})" if SECRET_GROUP in regex else f"{SECRET_GROUP}(?:{regex}){_REST_OF_WORD})"
+    return f"(?:{regex})" if SECRET_GROUP in regex else f"{SECRET_GROUP}{regex})"
 
 
 def _inside_base64(text: bytes, start: int, end: int) -> bool:
