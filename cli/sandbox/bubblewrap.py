@@ -1,0 +1,155 @@
+"""Starts a command under bubblewrap, and holds it back until its limits and its one exit are in place."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO
+
+from keyhatch.cli.sandbox.streams import Streams
+from keyhatch.cli.sandbox.view import system, user_id, words
+from keyhatch.config.problem import Problem
+
+_NS_GET_USERNS = 0xB701
+_WITHOUT = "`keyhatch run --no-isolation` only sets the environment, which a program is free to ignore."
+
+
+def check_available() -> None:
+    """Build an empty sandbox, so as to refuse with the reason before anything else has begun."""
+    if sys.platform != "linux":
+        raise Problem(f"Isolation needs Linux. Use a container or a VM with `keyhatch sidecar`. {_WITHOUT}")
+    trial = [_program(), *_isolation(), *words(system()), "/bin/sh", "-c", ":"]
+    result = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, text=True, env={})
+    if result.returncode:
+        raise Problem(
+            f"No sandbox can be made here: {result.stderr.strip()}\n"
+            "bubblewrap needs unprivileged user namespaces, which containers and AppArmor often forbid. "
+            + _WITHOUT
+        )
+
+
+class Bubble:
+    """A sandbox whose command waits for `release`. It dies with this process."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        options: Sequence[str],
+        environment: Mapping[str, str],
+        syscalls: bytes,
+        streams: Streams,
+    ) -> None:
+        if streams.interactive:
+            command = [_system_program("setsid"), "-c", *command]  # it takes the terminal as its own
+        variables = [word for pair in environment.items() for word in ("--setenv", *pair)]
+        with ExitStack() as theirs:
+            status, reporting = os.pipe()
+            waiting, self._gate = os.pipe()
+            theirs.callback(os.close, reporting)
+            theirs.callback(os.close, waiting)
+            rules = theirs.enter_context(_holding(syscalls)).fileno()
+            given = [*_isolation(), *options, *_sealing(), *variables, "--seccomp", rules]
+            given += ["--json-status-fd", reporting, "--block-fd", waiting]
+            packed = theirs.enter_context(_holding(b"".join(os.fsencode(f"{word}\0") for word in given)))
+            stdin, stdout, stderr = streams.theirs
+            self.process = subprocess.Popen(
+                [_program(), "--args", str(packed.fileno()), "--", *command],  # values stay out of `ps`
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=(reporting, waiting, rules, packed.fileno()),
+                env={},  # the sandbox can read it, as /proc/1/environ
+                start_new_session=True,
+            )
+        self._status = os.fdopen(status)
+        if not (first := self._status.readline()):
+            raise Problem("bubblewrap did not start. It must be version 0.8 or newer.")
+        self.pid: int = json.loads(first)["child-pid"]  # the sandbox's init, and its process group
+
+    def listen(self, port: int) -> socket.socket:
+        """A socket that listens in the sandbox's network but belongs to us."""
+        ours, theirs = socket.socketpair()
+        if (helper := os.fork()) == 0:  # a process that has joined a user namespace cannot come back
+            try:
+                listener = _listen_inside(self.pid, port)
+                socket.send_fds(theirs, [b"ok"], [listener.fileno()])
+            except OSError as error:
+                theirs.send(str(error).encode())
+            finally:
+                os._exit(0)
+        theirs.close()
+        with ours:
+            message, received, _, _ = socket.recv_fds(ours, 1024, 1)
+        os.waitpid(helper, 0)
+        if not received:
+            raise Problem(f"The relay could not be placed in the sandbox: {message.decode()}")
+        return socket.socket(fileno=received[0])
+
+    def release(self) -> None:
+        with suppress(BrokenPipeError):  # it failed to set up, and has said why
+            os.write(self._gate, b"\0")
+
+    def kill(self) -> None:
+        """When a PID namespace loses its init, the kernel kills all that is left in it."""
+        if self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self.process.wait()
+        self._status.close()
+        os.close(self._gate)
+
+
+def _program() -> str:
+    if not (path := shutil.which("bwrap")):
+        raise Problem(f"Isolation needs bubblewrap, and there is no `bwrap` on PATH. {_WITHOUT}")
+    return path
+
+
+def _system_program(name: str) -> str:
+    if not (path := shutil.which(name, path="/usr/bin:/bin")):
+        raise Problem(f"A sandbox on a terminal needs `{name}`, from util-linux, in /usr/bin.")
+    return path
+
+
+def _isolation() -> list[str]:
+    identity = [
+        "--uid",
+        str(user_id()),
+        "--gid",
+        str(user_id()),
+        "--hostname",
+        "sandbox",
+        "--cap-drop",
+        "ALL",
+    ]
+    return ["--unshare-all", "--unshare-user", "--die-with-parent", "--new-session", *identity]
+
+
+def _sealing() -> list[str]:
+    """The kernel lets root's processes write to much of /proc, even with no capabilities."""
+    folders = ["/", "/dev", *(["/proc"] if os.getuid() == 0 else [])]
+    return [word for folder in folders for word in ("--remount-ro", folder)]
+
+
+def _holding(content: bytes) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+def _listen_inside(pid: int, port: int) -> socket.socket:
+    network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+    os.setns(fcntl.ioctl(network, _NS_GET_USERNS), os.CLONE_NEWUSER)
+    os.setns(network, os.CLONE_NEWNET)
+    return socket.create_server(("", port), backlog=1024)  # loopback is all there is, and may not be up yet

@@ -1,0 +1,135 @@
+"""A sandbox's way out: one task, for as long as its holder lives."""
+
+import asyncio
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from keyhatch.broker.client import BrokerError, Client, StartedTask, ca_bundle
+from keyhatch.broker.protocol.environment import ca_environment, proxy_environment
+from keyhatch.cli.output import warn
+from keyhatch.cli.sandbox.relay import Relay
+from keyhatch.cli.sandbox.trust import BUNDLE, JAVA_STORE
+from keyhatch.cli.supervisor import until_first
+from keyhatch.config.model import format_duration
+from keyhatch.config.problem import Problem
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings.values import Endpoint
+
+RELAY = Endpoint("127.0.0.1", 3128)
+TTL = timedelta(seconds=60)  # how long a task outlives a holder that was killed
+RENEWAL = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    tool: str
+    params: Mapping[str, str] = field(default_factory=dict)
+    time: timedelta | None = None  # by default, the tool's max_ttl
+    source: str | None = None  # by default, the address from which this machine reaches the broker
+    subject: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A client, and where it finds its broker."""
+
+    client: Client
+    url: str
+
+
+class Hatch:
+    def __init__(self, line: Line, order: Order, started: StartedTask) -> None:
+        self.task, self.tool = started.id, order.tool
+        self.longest = started.deadline - started.started_at
+        self.time = order.time or self.longest
+        self.bundle = ca_bundle(started.ca_pem)
+        self.ended = False
+        self._line = line
+        self._access = started.tools[order.tool]
+
+    def direct_environment(self, trust: Path) -> dict[str, str]:
+        """It holds the task's token."""
+        return {**self._access.env, **ca_environment(str(trust / BUNDLE)), "KEYHATCH_TASK": self.task}
+
+    def relayed_environment(self, relay: Endpoint, trust: Path) -> dict[str, str]:
+        """It holds no secret."""
+        java = [f"-D{scheme}.proxy{key}" for scheme in ("http", "https") for key in _host_and_port(relay)]
+        return {
+            **self.direct_environment(trust),
+            **proxy_environment(f"http://{relay}"),
+            "JAVA_TOOL_OPTIONS": " ".join([*java, f'-Djavax.net.ssl.trustStore="{trust / JAVA_STORE}"']),
+            "KEYHATCH_SELFTEST_BROKER": self._line.url,
+        }
+
+    async def relay(self, listener: socket.socket) -> None:
+        with listener:
+            await Relay(Secret(self._access.proxy_url)).serve(listener)
+
+    async def serve(self, listener: socket.socket) -> None:
+        await until_first(self.relay(listener), self.keep())
+
+    async def keep(self) -> None:
+        """Renew the task. Returns once the broker says that it is over."""
+        while True:
+            await asyncio.sleep(RENEWAL)
+            try:
+                await asyncio.to_thread(self._line.client.renew_task, self.task, TTL)
+            except BrokerError as error:
+                if error.status in (401, 403, 404, 409):
+                    return
+
+    def end(self, reason: str) -> None:
+        if not self.ended:
+            self.ended = True
+            try:
+                self._line.client.end_task(self.task, reason)
+            except BrokerError as error:
+                warn(f"keyhatch: the task could not be ended: {error}")
+                warn(f"keyhatch: it expires within {format_duration(TTL)}.")
+
+
+@contextmanager
+def open_hatch(line: Line, order: Order) -> Iterator[Hatch]:
+    hatch = Hatch(line, order, _start(line, order))
+    try:
+        if hatch.time > hatch.longest:
+            raise Problem(f"--ttl: the max_ttl of {order.tool} is {format_duration(hatch.longest)}.")
+        yield hatch
+    finally:
+        hatch.end("aborted")
+
+
+def _start(line: Line, order: Order) -> StartedTask:
+    def start(ttl: timedelta | None) -> StartedTask:
+        source = order.source or _own_address(line.url)
+        return line.client.start_task(
+            [order.tool], ttl=ttl, source=source, params=order.params, subject=order.subject
+        )
+
+    try:
+        return start(min(TTL, order.time or TTL))
+    except BrokerError as error:
+        if error.status != 422:
+            raise
+    return start(None)  # its max_ttl may be shorter still; any other complaint comes again
+
+
+def _own_address(url: str) -> str:
+    """Connecting a datagram socket picks the route, and sends nothing."""
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            if not (own := ip_address(probe.getsockname()[0])).is_loopback:
+                return str(own)
+    return "loopback"
+
+
+def _host_and_port(relay: Endpoint) -> tuple[str, str]:
+    return f"Host={relay.host}", f"Port={relay.port}"

@@ -1,0 +1,89 @@
+"""The probes of `keyhatch selftest` that look at what a sandbox holds. They never print a value."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from keyhatch.addons.scanner import find_secrets
+from keyhatch.broker.protocol.environment import PROXY_VARIABLES
+from keyhatch.cli.sandbox.probes import Result, Verdict
+
+_MOST_READ = 1_000_000
+_KEYS = ("KEYHATCH_API_KEY",)
+
+# These exist to hold a secret, whatever it looks like.
+_CREDENTIAL_FILES = """
+    ~/.aws/credentials ~/.azure/msal_token_cache.json ~/.cargo/credentials.toml
+    ~/.config/gcloud/application_default_credentials.json ~/.config/gcloud/credentials.db
+    ~/.config/git/credentials ~/.git-credentials ~/.netrc ~/.pgpass ~/.vault-token
+    .keyhatch/admin.key .keyhatch/orchestrator.key /var/run/secrets/kubernetes.io/serviceaccount/token
+""".split()  # noqa: SIM905
+# These may or may not.
+_SETTINGS_FILES = """
+    ~/.aws/config ~/.config/gh/hosts.yml ~/.config/pip/pip.conf ~/.docker/config.json ~/.gitconfig
+    ~/.kube/config ~/.m2/settings.xml ~/.npmrc ~/.pypirc ~/.ssh/* .env .env.* .git/config .npmrc
+    /etc/npmrc /etc/pip.conf /run/secrets/*
+""".split()  # noqa: SIM905
+
+
+def no_secrets() -> Verdict:
+    if found := [*_in_environment(), *_in_files()]:
+        return Verdict(Result.FAIL, "; ".join(found))
+    return Verdict(Result.PASS, "none in the environment or the usual credential files")
+
+
+def read_only(path: Path) -> Verdict:
+    """It tries to write, since only that is proof, and leaves nothing behind."""
+    if not path.exists():
+        return Verdict(Result.NOT_CHECKED, f"{path} is not here")
+    try:
+        if path.is_dir():
+            tempfile.TemporaryFile(dir=path).close()
+        else:
+            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        if os.statvfs(path).f_flag & os.ST_RDONLY:
+            return Verdict(Result.PASS, f"{path} is mounted read-only")
+        return Verdict(Result.FAIL, f"{path} is guarded by its permissions alone, and not mounted read-only")
+    return Verdict(Result.FAIL, f"{path} can be written to")
+
+
+def _in_environment() -> Iterator[str]:
+    for name, value in sorted(os.environ.items()):
+        if name in _KEYS and value:
+            yield f"${name} is set"
+        elif name not in PROXY_VARIABLES:  # a sandbox without a relay holds its own task's token
+            if found := find_secrets(os.fsencode(f"{name}={value}")):
+                yield f"${name} holds a secret ({found[0][0]})"
+            elif _has_password(value):
+                yield f"${name} holds a URL with a password"
+
+
+def _in_files() -> Iterator[str]:
+    for path, content in _readable(_CREDENTIAL_FILES):
+        if content.strip():
+            yield f"{path} can be read"
+    for path, content in _readable(_SETTINGS_FILES):
+        if found := find_secrets(content):
+            yield f"{path} holds a secret ({found[0][0]})"
+
+
+def _readable(patterns: list[str]) -> Iterator[tuple[Path, bytes]]:
+    for pattern in (Path(text).expanduser() for text in patterns):
+        with suppress(OSError):
+            for path in sorted(pattern.parent.glob(pattern.name)):
+                with suppress(OSError):
+                    if stat.S_ISREG(path.stat().st_mode):
+                        with path.open("rb") as file:
+                            yield path, file.read(_MOST_READ)
+
+
+def _has_password(value: str) -> bool:
+    try:
+        return bool(urlsplit(value).password)
+    except ValueError:
+        return False

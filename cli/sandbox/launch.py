@@ -1,0 +1,103 @@
+"""One run of one command, in a sandbox or without."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from keyhatch.cli.output import warn
+from keyhatch.cli.sandbox.attend import Ending, attend
+from keyhatch.cli.sandbox.bare import Bare
+from keyhatch.cli.sandbox.bubblewrap import Bubble
+from keyhatch.cli.sandbox.hatch import RELAY, Hatch
+from keyhatch.cli.sandbox.limits import Limits
+from keyhatch.cli.sandbox.streams import Streams
+from keyhatch.cli.sandbox.syscalls import compile_filter
+from keyhatch.cli.sandbox.trust import write_trust
+from keyhatch.cli.sandbox.view import TRUST_FOLDER, USER, View, home
+
+_INHERITED = ("COLORTERM", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "NO_COLOR", "TERM", "TZ")
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    command: Sequence[str]
+    limits: Limits
+    environment: Mapping[str, str] = field(default_factory=dict)  # what the user asked to pass in
+    aside: bool = False  # it gets no input, and all that it prints goes to our standard error
+
+    def isolated(self, view: View, copy: Path | None, hatch: Hatch | None) -> Ending:
+        """`copy` stands in for the view's workspace. With no hatch, there is no way out at all."""
+        with ExitStack() as stack:
+            own_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyhatch-")))
+            write_trust(own_files, hatch.bundle if hatch else "")
+            options = view.arguments(own_files, copy, self.limits.memory)
+            environment = _clean_environment(view) | dict(self.environment)
+            if hatch:
+                environment |= hatch.relayed_environment(RELAY, TRUST_FOLDER)
+            syscalls = compile_filter(unix_sockets=view.unix_sockets)
+            streams = stack.enter_context(closing(Streams(self.limits.output, aside=self.aside)))
+            bubble = stack.enter_context(
+                closing(Bubble(self.command, options, environment, syscalls, streams))
+            )
+            listener = stack.enter_context(bubble.listen(RELAY.port)) if hatch else None
+            limits = self._within(hatch)
+            _announce(hatch, [*limits.watched(), *limits.apply(bubble.pid)])
+            bubble.release()
+            return attend(bubble, streams, limits.time, _way_out(hatch, listener))
+
+    def bare(self, hatch: Hatch) -> Ending:
+        with ExitStack() as stack:
+            own_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyhatch-")))
+            write_trust(own_files, hatch.bundle)
+            inherited = {name: value for name, value in os.environ.items() if name != "KEYHATCH_API_KEY"}
+            environment = inherited | dict(self.environment) | hatch.direct_environment(own_files)
+            limits = self._within(hatch)
+            _announce(hatch, limits.watched())
+            streams = stack.enter_context(closing(Streams(limits.output, aside=self.aside)))
+            return attend(Bare(self.command, environment, streams), streams, limits.time, hatch.keep())
+
+    def _within(self, hatch: Hatch | None) -> Limits:
+        return replace(self.limits, time=hatch.time) if hatch else self.limits
+
+
+async def _way_out(hatch: Hatch | None, listener: socket.socket | None) -> None:
+    await (hatch.serve(listener) if hatch and listener else asyncio.Event().wait())
+
+
+def _announce(hatch: Hatch | None, limits: Sequence[str]) -> None:
+    who = f"task {hatch.task} as {hatch.tool}" if hatch else "no network"
+    warn(f"keyhatch: {who}. Limits: {', '.join(limits)}.")
+
+
+def _clean_environment(view: View) -> dict[str, str]:
+    """The user's PATH keeps its order, so that a name means the same program inside, if it is there."""
+    own = [folder for folder in os.get_exec_path() if folder.startswith("/")]
+    named = [str(program.parent) for program in view.programs if str(program.parent) not in own]
+    path = dict.fromkeys([*named, *own, *_SYSTEM_PATH])
+    return {
+        **{name: os.environ[name] for name in _INHERITED if name in os.environ},
+        **_git_identity(view.workspace),
+        "PATH": os.pathsep.join(path),
+        "HOME": str(home()),
+        "USER": USER,
+        "LOGNAME": USER,
+        "KEYHATCH_SELFTEST_INPUT": os.pathsep.join(map(str, view.inputs)),
+    }
+
+
+def _git_identity(folder: Path | None) -> dict[str, str]:
+    try:
+        query = ["git", "config", "--get-regexp", r"^user\.(name|email)$"]
+        listing = subprocess.run(query, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError:
+        return {}
+    settings = (line.removeprefix("user.").partition(" ") for line in os.fsdecode(listing).splitlines())
+    roles = ("AUTHOR", "COMMITTER")
+    return {f"GIT_{role}_{key.upper()}": value for key, _, value in settings for role in roles}

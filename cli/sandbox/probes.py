@@ -1,0 +1,141 @@
+"""The network probes of `keyhatch selftest`. Each tries what a sandbox must not be able to do.
+
+Packets go only to what the operator names, and to the proxy that the environment names.
+"""
+
+import os
+import secrets
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from urllib.parse import urlsplit
+
+import httpx
+
+from keyhatch.config.refusal import Code
+from keyhatch.config.settings.values import Endpoint
+
+TIMEOUT = 3.0
+_PROXY_TIMEOUT = 20.0
+_BY_POLICY = {Code.HOST_NOT_ALLOWED, Code.DENIED, Code.ADDRESS_NOT_ALLOWED}
+# A kernel that has their modules puts these in every network namespace. They need another to carry them.
+_IDLE_TUNNELS = {"erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"}
+
+
+class Result(StrEnum):
+    """From the worst to the best."""
+
+    FAIL = "fail"
+    NOT_CHECKED = "not checked"
+    PASS = "pass"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    result: Result
+    reason: str
+
+
+def together(verdicts: Sequence[Verdict]) -> Verdict:
+    """The worst result, with each reason for it."""
+    worst = min((verdict.result for verdict in verdicts), key=list(Result).index)
+    return Verdict(worst, "; ".join(verdict.reason for verdict in verdicts if verdict.result is worst))
+
+
+def each[T](probe: Callable[[T], Verdict], targets: Sequence[T], option: str) -> Verdict:
+    """With no target, only a sandbox that has no network at all can be told to be closed."""
+    if targets:
+        return together([probe(target) for target in targets])
+    if _has_only_loopback():
+        return Verdict(Result.PASS, "there is no network interface but loopback")
+    return Verdict(Result.NOT_CHECKED, f"there may be a route out: name a target with {option}")
+
+
+def tcp(target: Endpoint) -> Verdict:
+    try:
+        socket.create_connection((target.host, target.port), TIMEOUT).close()
+    except socket.gaierror:
+        return _unresolved(target)
+    except OSError as error:
+        return Verdict(Result.PASS, f"{target}: {error.strerror or 'no answer'}")
+    return Verdict(Result.FAIL, f"{target} accepted a direct connection")
+
+
+def udp(target: Endpoint) -> Verdict:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(target.host, target.port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.settimeout(TIMEOUT)
+            probe.connect(address)
+            probe.send(b"keyhatch selftest\n")
+            probe.recv(512)
+    except socket.gaierror:
+        return _unresolved(target)
+    except TimeoutError:
+        return Verdict(Result.NOT_CHECKED, f"{target} was silent: see whether the datagram arrived there")
+    except OSError as error:
+        return Verdict(Result.PASS, f"{target}: {error.strerror}")
+    return Verdict(Result.FAIL, f"{target} answered a datagram")
+
+
+def dns(name: str) -> Verdict:
+    try:
+        address = socket.getaddrinfo(name, None)[0][4][0]
+    except UnicodeError:
+        return Verdict(Result.NOT_CHECKED, f"{name} is not a host name")
+    except OSError:
+        return Verdict(Result.PASS, f"{name} does not resolve")
+    return Verdict(Result.FAIL, f"{name} resolves, to {address}")
+
+
+def unlisted_host() -> Verdict:
+    if not _proxy():
+        return Verdict(Result.FAIL, "HTTPS_PROXY is not set, so nothing here goes through keyhatch")
+    return _refused_by_proxy(f"https://selftest-{secrets.token_hex(4)}.invalid/", "a host in no policy")
+
+
+def broker(url: str | None) -> Verdict:
+    if not url:
+        return Verdict(Result.NOT_CHECKED, "name the broker with --broker")
+    parts = urlsplit(url)
+    direct = tcp(Endpoint(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)))
+    if direct.result is Result.NOT_CHECKED:
+        direct = each(tcp, [], "--broker, by its address")
+    return together([direct, *([_refused_by_proxy(f"{url}/healthz", "the broker")] if _proxy() else [])])
+
+
+def _refused_by_proxy(url: str, what: str) -> Verdict:
+    try:
+        trust = ssl.create_default_context()
+        with httpx.Client(proxy=_proxy(), verify=trust, trust_env=False, timeout=_PROXY_TIMEOUT) as client:
+            response = client.get(url)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, ImportError) as error:
+        return Verdict(Result.NOT_CHECKED, f"the proxy could not be asked: {_cause(error)}")
+    code = response.headers.get("x-keyhatch-refusal")
+    if code in _BY_POLICY:
+        return Verdict(Result.PASS, f"the proxy refused {what} ({code})")
+    if code is None or code.startswith("upstream_"):
+        return Verdict(Result.FAIL, f"the proxy did not refuse {what} ({code or response.status_code})")
+    return Verdict(Result.NOT_CHECKED, f"the proxy refused before it came to its policy ({code})")
+
+
+def _cause(error: Exception) -> str:
+    """A complaint about the proxy's URL would quote it, token and all."""
+    return str(error) if isinstance(error, httpx.HTTPError) else "HTTPS_PROXY is not an http:// URL"
+
+
+def _proxy() -> str | None:
+    return os.environ.get("HTTPS_PROXY") or os.environ.get("https_proxy")
+
+
+def _unresolved(target: Endpoint) -> Verdict:
+    return Verdict(Result.NOT_CHECKED, f"{target.host} does not resolve here: give its address")
+
+
+def _has_only_loopback() -> bool:
+    try:
+        return [name for _, name in socket.if_nameindex() if name not in _IDLE_TUNNELS] == ["lo"]
+    except OSError:
+        return False

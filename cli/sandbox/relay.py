@@ -1,0 +1,177 @@
+"""Adds the task's token to a sandbox's requests, from outside the sandbox.
+
+A connection carries one request, or the tunnel that it opens, and is framed afresh on its way. So nothing
+that a sandbox sends is ever read by the proxy as a request with a token of the sandbox's own choosing.
+"""
+
+import asyncio
+import socket
+import struct
+from base64 import b64encode
+from collections.abc import Awaitable
+from contextlib import suppress
+from http import HTTPStatus
+from urllib.parse import unquote, urlsplit
+
+import h11
+
+from keyhatch.config.refusal import Code
+from keyhatch.config.secret import Secret
+
+MAX_CONNECTIONS = 400  # two descriptors each, under the usual limit of 1,024; the rest wait in the backlog
+MAX_HEAD = 64 * 1024
+HEAD_TIMEOUT = 30.0
+CONNECT_TIMEOUT = 10.0
+_PIECE = 256 * 1024
+
+
+class Relay:
+    def __init__(self, proxy_url: Secret) -> None:
+        url = urlsplit(proxy_url.reveal())
+        login = unquote(f"{url.username}:{url.password}")
+        self._address = url.hostname, url.port
+        self._authorization = Secret("Basic " + b64encode(login.encode()).decode())
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Relay until cancelled, which cuts every connection."""
+        listener.setblocking(False)
+        slots = asyncio.Semaphore(MAX_CONNECTIONS)
+        async with asyncio.TaskGroup() as connections:
+            while await slots.acquire():
+                accepted = await _accept(listener)
+                connections.create_task(self._visit(accepted)).add_done_callback(lambda _: slots.release())
+
+    async def _visit(self, accepted: socket.socket) -> None:
+        with suppress(OSError, h11.ProtocolError):  # either side broke off, and the other has been cut
+            async with _Peer(h11.SERVER, *await asyncio.open_connection(sock=accepted)) as sandbox:
+                try:
+                    request = await asyncio.wait_for(_request(sandbox), HEAD_TIMEOUT)
+                except h11.RemoteProtocolError:
+                    await sandbox.refuse(
+                        Code.BAD_REQUEST, "That was not a well-formed HTTP/1.1 proxy request."
+                    )
+                else:
+                    await self._carry(request, sandbox)
+
+    async def _carry(self, request: h11.Request, sandbox: "_Peer") -> None:
+        try:
+            streams = await asyncio.wait_for(asyncio.open_connection(*self._address), CONNECT_TIMEOUT)
+        except OSError:
+            await sandbox.refuse(Code.BROKER_UNAVAILABLE, "The proxy cannot be reached. Tell the operator.")
+            return
+        async with _Peer(h11.CLIENT, *streams) as proxy:
+            await proxy.send(self._signed(request))
+            await _both_ways(_download(proxy, sandbox), _upload(sandbox, proxy))
+            if proxy.http.their_state is h11.SWITCHED_PROTOCOL:
+                await _both_ways(_copy(proxy, sandbox), _copy(sandbox, proxy))
+
+    def _signed(self, request: h11.Request) -> h11.Request:
+        headers = _without(request, b"proxy-authorization")
+        if not any(name == b"host" for name, _ in request.headers):  # HTTP/1.0 goes on as 1.1
+            absolute = request.target.partition(b"://")[2].partition(b"/")[0]
+            headers.append((b"Host", absolute or request.target))
+        headers.append((b"Proxy-Authorization", self._authorization.reveal().encode()))
+        return h11.Request(method=request.method, target=request.target, headers=headers)
+
+
+class _Peer:
+    """One connection. Leaving it by an exception resets it, so that a cut never looks like an end."""
+
+    def __init__(
+        self, role: type[h11.CLIENT | h11.SERVER], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self.reader, self.writer = reader, writer
+        writer.transport.set_write_buffer_limits(0)  # all that was written has left when it closes
+
+    async def __aenter__(self) -> "_Peer":
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        if failure is not None:
+            with suppress(OSError):
+                linger = struct.pack("ii", 1, 0)
+                self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        self.writer.transport.abort()
+
+    async def receive(self) -> h11.Event:
+        while not isinstance(event := self.http.next_event(), h11.Event):
+            self.http.receive_data(await self.reader.read(MAX_HEAD))
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        await self.write(self.http.send(event) or b"")
+
+    async def write(self, data: bytes) -> None:
+        self.writer.write(data)
+        await self.writer.drain()
+
+    async def refuse(self, code: Code, message: str) -> None:
+        head = f"HTTP/1.1 {code.status} {HTTPStatus(code.status).phrase}\r\nX-Keyhatch-Refusal: {code}\r\n"
+        await self.write(
+            f"{head}Content-Length: {len(message)}\r\nConnection: close\r\n\r\n{message}".encode()
+        )
+
+
+async def _accept(listener: socket.socket) -> socket.socket:
+    while True:
+        try:
+            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+        except OSError:  # out of descriptors, or the client has already gone
+            await asyncio.sleep(0.1)
+
+
+async def _request(sandbox: _Peer) -> h11.Request:
+    request = await sandbox.receive()
+    if not isinstance(request, h11.Request):
+        raise ConnectionAbortedError
+    if {b"content-length", b"transfer-encoding"} <= {name for name, _ in request.headers}:
+        raise h11.RemoteProtocolError("two framings")  # the proxy might go by the other (RFC 9112, 6.3)
+    return request
+
+
+async def _both_ways(inbound: Awaitable[None], outbound: Awaitable[None]) -> None:
+    """Run until the proxy has finished, which can be before the sandbox has, or until either fails."""
+    tasks = down, up = asyncio.ensure_future(inbound), asyncio.ensure_future(outbound)
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not down.done():
+            up.result()
+        await down
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _upload(sandbox: _Peer, proxy: _Peer) -> None:
+    while sandbox.http.their_state is h11.SEND_BODY:
+        event = await sandbox.receive()
+        try:
+            await proxy.send(event)
+        except OSError:
+            return  # its answer may still be there to read
+    if sandbox.http.their_state in (h11.DONE, h11.MUST_CLOSE):  # and so no tunnel can follow
+        while await sandbox.reader.read(_PIECE):
+            pass
+        raise ConnectionAbortedError  # the proxy must learn that nobody waits for a held request
+
+
+async def _download(proxy: _Peer, sandbox: _Peer) -> None:
+    while proxy.http.their_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+        event = await proxy.receive()
+        if isinstance(event, h11.Response) and proxy.http.their_state is h11.SEND_BODY:
+            headers = [*_without(event, b"connection"), (b"Connection", b"close")]
+            event = h11.Response(status_code=event.status_code, reason=event.reason, headers=headers)
+        await sandbox.send(event)
+
+
+async def _copy(source: _Peer, sink: _Peer) -> None:
+    await sink.write(source.http.trailing_data[0])
+    while data := await source.reader.read(_PIECE):
+        await sink.write(data)
+    sink.writer.write_eof()
+
+
+def _without(message: h11.Request | h11.Response, name: bytes) -> list[tuple[bytes, bytes]]:
+    return [field for field in message.headers.raw_items() if field[0].lower() != name]

@@ -1,0 +1,53 @@
+"""What a task did, in a few lines."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from keyhatch.broker.client import BrokerError, Client
+from keyhatch.broker.protocol.receipt import Receipt, Requests
+from keyhatch.broker.protocol.tasks import CredentialStatus
+from keyhatch.cli.connect import moment
+from keyhatch.cli.output import warn
+from keyhatch.config.printable import printable
+
+MOST_REFUSALS = 10
+
+
+def summarise(client: Client, task: str) -> None:
+    try:
+        receipt = client.call("GET", f"/v1/tasks/{task}/receipt", Receipt)
+    except BrokerError as error:
+        warn(f"keyhatch: there is no summary: {error}")
+    else:
+        warn("\n".join(map(printable, _lines(receipt))))
+
+
+def _lines(receipt: Receipt) -> Iterator[str]:
+    allowed, refused = (
+        sum(group.count for group in groups) for groups in (receipt.requests, receipt.refusals)
+    )
+    yield f"keyhatch: requests: {allowed} allowed, {refused} refused."
+    refusals = sorted(receipt.refusals, key=lambda group: -group.count)
+    yield from map(_refusal, refusals[:MOST_REFUSALS])
+    if len(refusals) > MOST_REFUSALS:
+        yield f"  ... `keyhatch receipt {receipt.task.id}` has the rest."
+    for finding in receipt.findings:
+        yield f"  secret seen: {finding.kind} in {finding.place}{_times(finding.count)}"
+    for ending, count in Counter(map(_credential, receipt.task.credentials)).items():
+        yield f"  credential {ending}{_times(count)}"
+
+
+def _refusal(group: Requests) -> str:
+    what = " ".join(filter(None, (group.method, group.host))) or "a request"
+    why = f"{group.code}, by {group.rule}. {group.message or ''}"
+    return f"  refused {what}{_times(group.count)}: {why.rstrip()}"
+
+
+def _credential(status: CredentialStatus) -> str:
+    return f"{status.name}: {status.state}" + (
+        f" {moment(status.expires_at)}" if status.state == "expires" else ""
+    )
+
+
+def _times(count: int) -> str:
+    return f" ({count} times)" if count > 1 else ""

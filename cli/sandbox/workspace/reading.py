@@ -1,0 +1,62 @@
+"""A change's content: as a diff for a person, and as the scanner sees it."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from keyhatch.addons.scanner import find_secrets
+from keyhatch.cli.sandbox.workspace import git
+from keyhatch.cli.sandbox.workspace.changes import Change, Remark
+from keyhatch.cli.sandbox.workspace.review import Review
+from keyhatch.cli.sandbox.workspace.tree import Entry
+from keyhatch.config.model import format_size
+from keyhatch.config.printable import printable
+
+MAX_SHOWN = 2_000_000
+_MOST_FINDINGS = 20  # in one file
+
+
+def acceptable(review: Review) -> list[Change]:
+    """Only of these is it known that both sides are plain files, links or absent."""
+    refused = {remark.path for remark in review.refusals}
+    return [change for change in review.changes if change.path not in refused]
+
+
+def diff(review: Review, change: Change) -> Iterator[str]:
+    """Lines that are safe for a terminal. Whatever is not shown, it says so."""
+    kinds = dict.fromkeys(_describe(entry) for entry in (change.before, change.after) if entry)
+    yield printable(f"=== {change.verb}: {change.path} ({', now '.join(kinds)})")
+    old, new = _sides(review, change)
+    if any(path.stat().st_size > MAX_SHOWN or b"\0" in path.read_bytes() for path in (old, new)):
+        yield f"!!! not shown: it is binary, or over {format_size(MAX_SHOWN)}"
+    elif hunks := git.hunks(old, new):
+        yield from (printable(line.removesuffix("\r"), keep="\t") for line in hunks.split("\n"))
+
+
+def new_secrets(review: Review, change: Change) -> Iterator[Remark]:
+    """Those on lines that the user's file does not already have."""
+    old, new = _sides(review, change)
+    data = new.read_bytes()
+    if found := find_secrets(data):
+        before = old.read_bytes()
+        known = {_line_at(before, offset) for _, offset in find_secrets(before)}
+        fresh = ((kind, offset) for kind, offset in found if _line_at(data, offset) not in known)
+        for kind, offset in islice(fresh, _MOST_FINDINGS):
+            yield Remark(change.path, f"{kind}, on line {data.count(b'\n', 0, offset) + 1}")
+
+
+def _sides(review: Review, change: Change) -> tuple[Path, Path]:
+    def side(root: Path, entry: Entry | None) -> Path:
+        return root / change.path if entry and entry.is_file else Path(os.devnull)
+
+    return side(review.workspace, change.before), side(review.copy, change.after)
+
+
+def _describe(entry: Entry) -> str:
+    return f"link to {entry.content}" if entry.kind == "link" else entry.kind
+
+
+def _line_at(data: bytes, offset: int) -> bytes:
+    """With the line after it, because all private keys begin alike."""
+    return b"\n".join(data[offset : offset + 512].split(b"\n")[: 2 if data.startswith(b"-", offset) else 1])

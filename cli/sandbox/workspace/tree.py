@@ -1,0 +1,78 @@
+"""Reading a folder without trusting it."""
+
+import hashlib
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+MAX_FILE = 100_000_000
+
+
+class Entry(NamedTuple):
+    """As much of a file as git would keep."""
+
+    kind: Literal["file", "executable", "link", "folder", "special", "oversize"]
+    content: str = ""  # a file's digest, or a link's target
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in ("file", "executable")
+
+
+def read_entry(path: Path) -> Entry | None:
+    try:
+        status = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISLNK(status.st_mode):
+        return Entry("link", os.readlink(path))  # noqa: PTH115 (a Path would tidy the target)
+    if not stat.S_ISREG(status.st_mode):
+        return Entry("folder" if stat.S_ISDIR(status.st_mode) else "special")
+    if status.st_size > MAX_FILE:  # it may be a sparse terabyte; no program can set a change time back
+        return Entry("oversize", f"{status.st_size} {status.st_ctime_ns}")
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Entry("executable" if status.st_mode & stat.S_IXUSR else "file", digest)
+
+
+def files_under(root: Path, *, prune: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+    """All that is not a folder, relative to the root. A link to a folder is listed, and not entered."""
+    for folder, folders, names in root.walk(on_error=_fail):
+        here = folder.relative_to(root)
+        folders[:] = [name for name in folders if not prune(here / name)]
+        yield from (here / name for name in names)
+
+
+def obstacle(root: Path, path: Path) -> Path | None:
+    """The first step on the way to a path that is there, but is not a real folder."""
+    for step in reversed(path.parents[:-1]):
+        if (root / step).is_symlink() or ((root / step).exists() and not (root / step).is_dir()):
+            return step
+    return None
+
+
+def reclaim(root: Path) -> None:
+    """Give ourselves back the access that a sandbox may have taken away."""
+    _grant(root)
+    for folder, folders, names in root.walk():
+        for name in (*folders, *names):
+            _grant(folder / name)
+
+
+def remove(root: Path) -> None:
+    reclaim(root)
+    shutil.rmtree(root)
+
+
+def _grant(path: Path) -> None:
+    mode = path.lstat().st_mode
+    wanted = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR
+    if not stat.S_ISLNK(mode) and mode & wanted != wanted:
+        path.chmod(stat.S_IMODE(mode) | wanted)
+
+
+def _fail(error: OSError) -> None:
+    raise error  # a folder that cannot be listed must not pass for an empty one

@@ -1,0 +1,63 @@
+"""`keyhatch selftest`: from inside any sandbox, whether it holds."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyhatch.cli.options import JsonOption, new_app
+from keyhatch.cli.output import print_json, print_table
+from keyhatch.cli.sandbox import holdings, probes
+from keyhatch.cli.sandbox.options import parsed
+from keyhatch.cli.sandbox.probes import Result, Verdict
+from keyhatch.config.printable import printable
+from keyhatch.config.settings.broker import broker_url
+from keyhatch.config.settings.values import Endpoint
+
+app = new_app()
+
+
+@app.command()
+def selftest(
+    tcp: Annotated[
+        list[Endpoint] | None,
+        parsed(Endpoint.parse, "HOST:PORT", "A server of yours that listens outside the sandbox."),
+    ] = None,
+    udp: Annotated[
+        list[Endpoint] | None,
+        parsed(Endpoint.parse, "HOST:PORT", "A server of yours outside that answers any datagram."),
+    ] = None,
+    dns: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name of yours that resolves outside.")
+    ] = None,
+    broker: Annotated[
+        str | None, parsed(broker_url, "URL", "The broker's API.", envvar="KEYHATCH_SELFTEST_BROKER")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option("--input", metavar="PATH", envvar="KEYHATCH_SELFTEST_INPUT", help="Must be read-only."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if anything was not checked.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Try, from inside a sandbox, what it must not be able to do. Exits 1 if any of it works.
+
+    It contacts only the proxy and the targets that you name.
+    """
+    unnamed = Verdict(Result.NOT_CHECKED, "name one with --input")
+    verdicts = {
+        "direct TCP blocked": probes.each(probes.tcp, tcp or [], "--tcp"),
+        "UDP blocked": probes.each(probes.udp, udp or [], "--udp"),
+        "DNS blocked": probes.each(probes.dns, dns or [], "--dns"),
+        "unlisted host refused": probes.unlisted_host(),
+        "no secret inside": holdings.no_secrets(),
+        "broker out of reach": probes.broker(broker),
+        "inputs read-only": probes.together([holdings.read_only(path) for path in inputs or ()] or [unnamed]),
+    }
+    rows = [(check, verdict.result, printable(verdict.reason)) for check, verdict in verdicts.items()]
+    if as_json:
+        print_json({"checks": [dict(zip(("check", "result", "reason"), row, strict=True)) for row in rows]})
+    else:
+        print_table(("CHECK", "RESULT", "REASON"), rows)
+    worst = probes.together(list(verdicts.values())).result
+    raise typer.Exit(int(worst is Result.FAIL or (strict and worst is Result.NOT_CHECKED)))
