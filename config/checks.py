@@ -10,7 +10,7 @@ from keyhatch.config.names import HostPattern
 from keyhatch.config.overlap import common_host
 from keyhatch.config.policy import Policy, Tool
 from keyhatch.config.rules import AllowRule, DenyRule, Rule
-from keyhatch.config.scope import overlaps, scopes_of
+from keyhatch.config.scope import Scope, overlaps, scopes_of
 from keyhatch.config.suffixes import is_public_suffix
 from keyhatch.config.text import some, suggestion
 from keyhatch.config.verdict import Action
@@ -103,8 +103,8 @@ def _two_credentials(tool: Tool) -> Iterator[_Complaint]:
 
 def _rival(tool: Tool, rule: AllowRule, indexes: list[Index[AllowRule]]) -> AllowRule | None:
     for scope in scopes_of(rule, tool.params):
-        for other, path in (entry for index in indexes for entry in index.over(scope.host, scope.path)):
-            if any(overlaps(scope, rival) for rival in scopes_of(other, tool.params, [path])):
+        for other, host, path in (entry for index in indexes for entry in index.over(scope.host, scope.path)):
+            if overlaps(scope, Scope(other, host, path, tool.params)):
                 return other
     return None
 

@@ -108,7 +108,7 @@ class Draft:
                     self._fault(
                         place.at("extra", name), f"`{name}` is also defined in another file. Keep one"
                     )
-                extra[name] = place.data['extra'][name]
+                extra[name] = place.data["extra"][name]
         parts = [self._validate(Patterns, _with_extra(place.data, extra), place) for place in places]
         if not parts or None in parts:
             return Patterns()

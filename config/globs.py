@@ -124,21 +124,18 @@ class PathPattern(Parsed):
     text: str
     params: tuple[str, ...] = field(compare=False)
     fixed: PathShapes | None = field(compare=False)  # if it has no params
+    prefix: Segments = field(compare=False)  # what a lax reading of every path that it matches begins with
 
     @classmethod
     def parse(cls, text: str) -> "PathPattern":
         _check_path(text := text.strip())
         shapes = _path_shapes.__wrapped__(_PARAM.sub("x", text))
         params = tuple(sorted(params_in(text)))
-        return cls(text, params, None if params else shapes)
+        plain = "/".join(takewhile(_PLAIN_SEGMENT.fullmatch, text[1:].split("/")))
+        return cls(text, params, None if params else shapes, read_path(f"/{plain}").lax[0])
 
     def shapes(self, params: Params) -> PathShapes:
         return self.fixed or _path_shapes(self.text, *[(name, params[name]) for name in self.params])
-
-    @property
-    def prefix(self) -> Segments:
-        """What a lax reading of every path that it matches begins with."""
-        return read_path("/" + "/".join(takewhile(_PLAIN_SEGMENT.fullmatch, self.text[1:].split("/")))).lax[0]
 
     def __str__(self) -> str:
         return self.text

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from keyhatch.config.globs import PathPattern
 from keyhatch.config.names import HostPattern, patterns_over
@@ -74,13 +75,13 @@ class Index[R: Rule]:
             yield from self._rules.get((name, port), ())
             yield from self._rules.get((name, None), ())
 
-    def over(self, host: HostPattern, pattern: PathPattern) -> Iterator[Entry[R]]:
+    def over(self, host: HostPattern, pattern: PathPattern) -> Iterator[tuple[R, HostPattern, PathPattern]]:
         """Each pattern that might share a path with this one, on a host at least as wide as this one."""
         for name in self._names(host.name):
             for port, root in self._hosts.get(name, {}).items():
                 if port is None or host.port in (port, None):
-                    yield from root.along(prefix := pattern.prefix)
-                    yield from root.below(prefix)
+                    entries = chain(root.along(pattern.prefix), root.below(pattern.prefix))
+                    yield from ((rule, HostPattern(name, port), path) for rule, path in entries)
 
     def _names(self, host: str) -> list[str]:
         return patterns_over(host) if self._has_wildcards else [host]

@@ -4,7 +4,7 @@ Both answers err on one side only: `covers` is never wrongly true, and `overlaps
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -48,8 +48,8 @@ class Scope[R: Rule]:
         return _shapes(widen(self.path.text, self.params))
 
 
-def scopes_of[R: Rule](rule: R, params: Declared, paths: Iterable[PathPattern] = ()) -> Iterator[Scope[R]]:
-    return (Scope(rule, host, path, params) for path in paths or rule.paths for host in rule.endpoints)
+def scopes_of[R: Rule](rule: R, params: Declared) -> Iterator[Scope[R]]:
+    return (Scope(rule, host, path, params) for path in rule.paths for host in rule.endpoints)
 
 
 def widen(text: str, params: Declared) -> str:

@@ -1,0 +1,112 @@
+"""The changes to a policy that no single request shows: limits, lifetimes, credentials and scanning."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keyhatch.config.globs import NamePattern
+from keyhatch.config.model import format_duration
+from keyhatch.config.overlap import host_covers, name_covers
+from keyhatch.config.patterns import Exemption, Place
+from keyhatch.config.policy import Policy
+from keyhatch.config.review.suspects import loosened_limits
+from keyhatch.config.review.view import View
+from keyhatch.config.text import some
+
+
+@dataclass(frozen=True, slots=True)
+class Gain:
+    kind: str
+    forwards: str
+    backwards: str = ""  # the same change undone; empty if it is reported in both directions anyway
+    certain: bool = True
+
+
+def global_gains(before: Policy, after: Policy) -> Iterator[Gain]:
+    for name in sorted(before.credentials.keys() & after.credentials.keys()):
+        old, new = before.credentials[name], after.credentials[name]
+        if old.fingerprint != new.fingerprint:
+            keys = [
+                key
+                for key in type(old).model_fields
+                if _as_set(getattr(old, key)) != _as_set(getattr(new, key))
+            ]
+            source = f" ({old.source} is now {new.source})" if old.source != new.source else ""
+            if keys:
+                message = f"the credential `{name}` has changed in {some(keys)}{source}; cannot tell what it now grants"
+                yield Gain("credential", message, certain=False)
+    for kind, regex in before.patterns.extra.items():
+        if kind not in after.patterns.extra:
+            yield Gain("scanning", f"`{kind}` is no longer looked for", f"`{kind}` is now looked for")
+        elif after.patterns.extra[kind] != regex:
+            yield Gain(
+                "scanning", f"the pattern `{kind}` has changed; cannot tell what it now misses", certain=False
+            )
+    for exemption in after.patterns.exceptions:
+        if not _was_excepted(before, exemption):
+            what = f"{some(exemption.kinds or ['any kind of secret'])} may"
+            where = f"be sent to {some(exemption.host)}"
+            yield Gain("scanning", f"{what} now {where}", f"{what} no longer {where}")
+
+
+def _as_set(value: object) -> object:
+    return set(value) if isinstance(value, tuple) else value
+
+
+def _was_excepted(before: Policy, exemption: Exemption) -> bool:
+    return all(
+        any(
+            any(host_covers(wide, host) for wide in earlier.host)
+            and (earlier.kinds is None or kind in earlier.kinds)
+            and (earlier.places is None or place in earlier.places)
+            for earlier in before.patterns.exceptions
+        )
+        for host in exemption.host
+        for kind in (["*"] if exemption.kinds is None else exemption.kinds)
+        for place in (Place if exemption.places is None else exemption.places)
+    )
+
+
+def tool_gains(before: View, after: View) -> Iterator[Gain]:
+    old, new = before.tool, after.tool
+    if old.name not in before.policy.tools:  # all that a new tool can do is shown by its rules
+        return
+    for limit in loosened_limits(before, after):
+        later = new.limits.get(limit.key)
+        if later and later.amount != limit.amount:
+            yield Gain(
+                "limit", f"{limit.rule}: {limit} is now {later}", f"{limit.rule}: {later} is now {limit}"
+            )
+        else:
+            yield Gain("limit", f"{limit.rule}: {limit} no longer holds", f"{limit.rule}: {limit} now holds")
+    if new.max_ttl > old.max_ttl:
+        yield _raised("max_ttl", format_duration(old.max_ttl), format_duration(new.max_ttl))
+    if old.max_refusals and (new.max_refusals is None or new.max_refusals > old.max_refusals):
+        yield _raised("max_refusals", old.max_refusals, new.max_refusals or "unlimited")
+    if (old.secrets, new.secrets) == ("block", "redact"):
+        yield _raised("secrets", old.secrets, new.secrets)
+    if hosts := _opened_to_other_accounts(before, after):
+        yield Gain(
+            "credential", f"has no credential on {some(hosts)} any more, so a sandbox may bring its own there"
+        )
+
+
+def _raised(key: str, old: object, new: object) -> Gain:
+    return Gain(key, f"{key}: {old} is now {new}", f"{key}: {new} is now {old}")
+
+
+def _opened_to_other_accounts(before: View, after: View) -> list[str]:
+    reached = {
+        scope.host for scope in after.allows if not scope.rule.anonymous and not scope.host.is_wildcard
+    }
+    return sorted(
+        host.name
+        for host in reached
+        if before.policy.has_credential_on(before.tool.name, host.name, host.port or 443)
+        and not after.policy.has_credential_on(after.tool.name, host.name, host.port or 443)
+    )
+
+
+def wider_params(before: View, after: View) -> Iterator[tuple[str, NamePattern, NamePattern]]:
+    for name in sorted(before.params.keys() & after.params.keys()):
+        if not name_covers(before.params[name], after.params[name]):
+            yield name, before.params[name], after.params[name]
