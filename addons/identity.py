@@ -26,7 +26,7 @@ _ENDED_KEPT = 256  # tokens, so that a sandbox which keeps trying does not keep 
 _KEY_REFRESH = 0.2  # seconds: the least time between two fetches, however many unknown keys are shown
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class _Standing:
     """What is known of one task. It exists before the broker is asked, so that no event falls in between."""
 
@@ -152,7 +152,7 @@ class Identity:
                 left + 0.001, self._watch_expiry, task_id, standing
             )
         else:
-            cutting = asyncio.create_task(self._link.settle(self._drop(task_id)))
+            cutting = asyncio.create_task(self._link.reactions.settle(self._drop(task_id)))
             self._expiring.add(cutting)
             cutting.add_done_callback(self._expiring.discard)
 
@@ -163,14 +163,16 @@ class Identity:
     def _task_ended(self, event: TaskEnded) -> Awaitable[object] | None:
         if standing := self._tasks.get(event.task):
             standing.ended = True
-            return self._link.settle(self._drop(event.task))
+            return self._link.reactions.settle(self._drop(event.task))
         return asyncio.wait(set(self._expiring)) if self._expiring else None
 
     def _forget_all(self) -> Awaitable[object]:
         self._ended.clear()
         for standing in self._tasks.values():
             standing.forgotten = True
-        return self._link.settle([work for task_id in list(self._tasks) for work in self._drop(task_id)])
+        return self._link.reactions.settle(
+            [work for task_id in list(self._tasks) for work in self._drop(task_id)]
+        )
 
     def _drop(self, task_id: str) -> list[Awaitable[None]]:
         standing = self._tasks.pop(task_id)

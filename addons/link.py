@@ -8,8 +8,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from typing import Any
 import httpx
 from pydantic import BaseModel
 
+from keyhatch.addons import probe
+from keyhatch.addons.reactions import Reaction, Reactions
 from keyhatch.broker.client.asynchronous import send
 from keyhatch.broker.client.calls import Call
 from keyhatch.broker.client.transport import BrokerError, Brokers, http_options
@@ -26,15 +28,14 @@ from keyhatch.config.policy import Policy
 from keyhatch.config.refusal import Code, Refused, builtin
 from keyhatch.config.secret import Secret
 from keyhatch.config.settings import Settings
+from keyhatch.config.settings.broker import reachable
 
 log = logging.getLogger(__name__)
 
-type Reaction = Awaitable[object] | None
-
 _CALL_TIMEOUT = 15.0
-_REACTION_TIMEOUT = 20.0
 _MOST_CALLS = 512
-_BRIEFLY = 0.1
+_FIRST_PAUSE, _LAST_PAUSE = 0.05, 0.5  # seconds between polls that fail
+_PROBE_EVERY = 5.0
 
 
 def broker_unavailable() -> Refused:
@@ -49,6 +50,7 @@ class Link:
         self.worker = f"worker_{secrets.token_hex(8)}"
         self.settings = settings
         self.grace = settings.broker.grace.total_seconds()
+        self.reactions = Reactions(self._cut)
         self._ca_pem = ca_pem
         self._brokers = Brokers(settings.broker.urls, allow_plain_http=settings.broker.allow_plain_http)
         options = http_options(self._brokers, api_key.reveal(), settings.broker.ca_file)
@@ -61,12 +63,11 @@ class Link:
         self._on_lost: list[Callable[[], None]] = []
         self._on_gap: list[Callable[[], Reaction]] = []
         self._cursor: Cursor | None = None
-        self._acknowledged = 0
-        self._reacting: deque[tuple[int, asyncio.Task[None]]] = deque()
         self._serving_until = 0.0
         self._lapse: asyncio.TimerHandle | None = None
         self._heard = asyncio.Condition()
         self._listening = True
+        self._answering = False
 
     @property
     def serving(self) -> bool:
@@ -126,40 +127,47 @@ class Link:
 
     async def run(self) -> None:
         """Until it is cancelled. Then it tells the broker, so that no task's end waits for this worker."""
+        probing = asyncio.create_task(self._keep_probing())
         try:
             await self._keep_polling()
         finally:
+            probing.cancel()
             self._lose()
             with suppress(Refused):
                 await self.call("/v1/worker/leave", Farewell(worker=self.worker), Nothing, timeout=2)
             await self._polls.aclose()
             await self._calls.aclose()
 
+    async def _keep_probing(self) -> None:
+        while True:
+            self._answering = await probe.answers(reachable(self.settings.proxy.listen))
+            await asyncio.sleep(_PROBE_EVERY if self._answering else _LAST_PAUSE)
+
     async def _keep_polling(self) -> None:
-        complaint, pause = "", _BRIEFLY
+        complaint, pause = "", _FIRST_PAUSE
         while True:
             try:
                 await self._poll()
             except BrokerError as error:
-                if str(error) != complaint and (self._cursor or error.status or pause >= 1):
+                if str(error) != complaint and (self._cursor or error.status or pause == _LAST_PAUSE):
                     log.warning("no word from the broker: %s", complaint := str(error))
-                await asyncio.sleep(pause / 2)
-                pause = min(pause * 1.1, 1)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.1, _LAST_PAUSE)
             else:
                 if complaint:
                     log.info("the broker answers again")
-                complaint, pause = "", _BRIEFLY
+                complaint, pause = "", _FIRST_PAUSE
 
     async def _poll(self) -> None:
-        await self._acknowledge()
+        acknowledged = await self.reactions.done_to()
         poll = Poll(
             worker=self.worker,
             after=self._cursor,
-            acknowledged=self._acknowledged,
+            acknowledged=acknowledged,
             policy=self.policy.hash if self._cursor else None,
             grace=self.grace,
-            wait=0 if self._reacting or not self.serving else self.grace / 10,
-            listening=self._listening,
+            wait=self._patience(),
+            listening=self._listening and self._answering,
             ca_pem=self._ca_pem(),
         )
         # A broker that hangs must leave time to try another before the grace runs out.
@@ -172,12 +180,11 @@ class Link:
         if not news.more:
             await self._serve_until(sent + self.grace)
 
-    async def _acknowledge(self) -> None:
-        """Slow reactions delay their acknowledgement, but not the heartbeat."""
-        if self._reacting:
-            await asyncio.wait([task for _, task in self._reacting], timeout=_BRIEFLY)
-        while self._reacting and self._reacting[0][1].done():
-            self._acknowledged = self._reacting.popleft()[0]
+    def _patience(self) -> float:
+        """How long the broker may hold a poll. Not long, while there may soon be something to tell it."""
+        if self.reactions.busy or not self.serving:
+            return 0
+        return self.grace / 10 if self._answering else min(self.grace / 10, 0.25)
 
     async def _apply(self, news: News) -> None:
         work: list[Callable[[], Reaction]] = []
@@ -186,33 +193,13 @@ class Link:
             work += [partial(callback, self.policy) for callback in self._on_policy]
         if news.gap and self._cursor:
             self._lose()
-            self._acknowledged = 0
-            self._reacting = deque((0, task) for _, task in self._reacting)
+            self.reactions.renumber()
             work += self._on_gap
         for event in news.events:
             work += [partial(callback, event.data) for callback in self._on_event.get(event.kind, ())]
         self._cursor = news.cursor
-        reactions = [reaction for step in work if (reaction := self._guarded(step)) is not None]
-        if news.events or news.gap:
-            self._reacting.append((news.cursor.seq, asyncio.create_task(self.settle(reactions))))
-
-    def _guarded(self, step: Callable[[], Reaction]) -> Reaction:
-        try:
-            return step()
-        except Exception as error:
-            self._failed(error)
-            return None
-
-    async def settle(self, reactions: Iterable[Awaitable[object]]) -> None:
-        """Await them all. If one fails or hangs, a stream may have been left open, so all are cut."""
-        bounded = (asyncio.wait_for(reaction, _REACTION_TIMEOUT) for reaction in reactions)
-        for outcome in await asyncio.gather(*bounded, return_exceptions=True):
-            if isinstance(outcome, Exception) and not isinstance(outcome, Refused):
-                self._failed(outcome)
-
-    def _failed(self, error: Exception) -> None:
-        log.error("acting on the broker's news failed; cutting every stream", exc_info=error)
-        self._cut()
+        if news.policy or news.gap or news.events:
+            self.reactions.start(work, news.cursor.seq)
 
     async def _serve_until(self, moment: float) -> None:
         if self._lapse:

@@ -6,11 +6,12 @@ after one with a higher number, which whoever tails the table would miss.
 """
 
 import asyncio
+import fcntl
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Concatenate
@@ -141,15 +142,29 @@ def _engine(url: sa.URL, **connect_args: Any) -> sa.Engine:
 
 
 def _sqlite(path: Path) -> sa.Engine:
-    path.touch(0o600)  # SQLite gives its journal files the same mode
+    try:
+        _create_sqlite(path)
+    except (OSError, sqlite3.Error) as error:
+        raise Problem(f"cannot use the database {path}: {error}") from None
     engine = _engine(sa.URL.create("sqlite", database=str(path)), timeout=_PATIENCE, isolation_level=None)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+        for pragma in ("synchronous=FULL", "foreign_keys=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     return engine
+
+
+def _create_sqlite(path: Path) -> None:
+    """Under a lock, because of two programs that turn on the write-ahead log at once, one fails unretried."""
+    path.touch(0o600)  # SQLite gives its journal files the same mode
+    lock = path.with_suffix(".lock")
+    lock.touch(0o600)
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with closing(sqlite3.connect(path, _PATIENCE)) as connection:
+            connection.execute("PRAGMA journal_mode=WAL")
 
 
 def _postgresql(address: str) -> sa.Engine:

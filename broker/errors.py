@@ -35,7 +35,7 @@ def invalid(message: str) -> ApiError:
 
 
 def answer_for(failure: Exception) -> JSONResponse:
-    error = _translate(failure)
+    error = translate(failure)
     refusal = failure.refusal if isinstance(failure, Refused) else None
     answer = ErrorAnswer(error=ErrorDetail(code=error.code, message=error.message), refusal=refusal)
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else getattr(failure, "headers", None)
@@ -51,7 +51,7 @@ async def _answer(request: Request, error: Exception) -> JSONResponse:
     return answer_for(error)
 
 
-def _translate(error: Exception) -> ApiError:
+def translate(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error

@@ -30,6 +30,7 @@ events = sa.Table(
 BATCH = 1000
 _KEPT = timedelta(hours=1)
 _REPLICA_LAG = 0.04  # seconds between looks for what another broker has published; our own is seen at once
+_SQLITE_LAG = 0.5  # a second broker on one file is rare, and not worth a busier idle
 
 
 class Events:
@@ -60,7 +61,8 @@ class Events:
 
     async def follow(self) -> None:
         await repeat(
-            self._catch_up, lambda: wait_for(self._published, _REPLICA_LAG if self._database.shared else 1)
+            self._catch_up,
+            lambda: wait_for(self._published, _REPLICA_LAG if self._database.shared else _SQLITE_LAG),
         )
 
     async def _catch_up(self) -> None:
@@ -96,7 +98,8 @@ def latest(connection: sa.Connection) -> Cursor:
 
 
 def continues_from(connection: sa.Connection, cursor: Cursor) -> bool:
-    return connection.scalar(sa.select(events.c.nonce).where(events.c.seq == cursor.seq)) == cursor.nonce
+    nonce: str | None = connection.scalar(sa.select(events.c.nonce).where(events.c.seq == cursor.seq))
+    return nonce == cursor.nonce
 
 
 def prune(connection: sa.Connection) -> None:

@@ -127,9 +127,8 @@ class PublishedPolicy:
 
     async def _alert(self, kind: str, message: str) -> None:
         log.error("%s", message)
-        await self._database.writing(
-            append, kind, task=None, actor=BROKER, message=message[:_LONGEST_MESSAGE]
-        )
+        brief = message[:_LONGEST_MESSAGE]
+        await self._database.writing(lambda c: append(c, kind, task=None, actor=BROKER, message=brief))
 
 
 def document_unless(connection: sa.Connection, known: str | None) -> str | None:

@@ -62,8 +62,8 @@ def _configure(settings: BrokerSettings, app: FastAPI) -> uvicorn.Config:
     tls = settings.tls
     config = uvicorn.Config(
         app,
-        ssl_certfile=tls and tls.cert_file,
-        ssl_keyfile=tls and tls.key_file,
+        ssl_certfile=tls.cert_file if tls else None,
+        ssl_keyfile=tls.key_file if tls else None,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -21,8 +21,11 @@ class State:
     def prepare(self) -> None:
         """Make what is missing. A folder that exists keeps the owner and mode that the operator gave it."""
         try:
+            new = not self.folder.exists()
             for folder in (self.folder, self.broker, self.proxy):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
+            if new:  # it is often made inside a repository
+                write_private(self.folder / ".gitignore", "*\n")
         except OSError as error:
             raise Problem(f"cannot make the state folder {error.filename}: {error.strerror}") from None
 

@@ -17,14 +17,14 @@ class Format(StrEnum):
 def render(task: StartedTask, first: str, form: Format) -> str:
     """Only the first tool takes effect, so that no sandbox is handed a token that was meant for another."""
     lines = [
-        _assign(name, value, form)
+        assign(name, value, form)
         for name, value in {"KEYHATCH_TASK": task.id, **task.tools[first].env}.items()
     ]
     for tool, access in task.tools.items():
         if tool != first:
             lines += [
                 f"# Tool {tool}",
-                *(f"# {_assign(name, value, form)}" for name, value in access.env.items()),
+                *(f"# {assign(name, value, form)}" for name, value in access.env.items()),
             ]
     return "\n".join(lines)
 
@@ -42,6 +42,6 @@ def write_bundle(path: Path, ca_pem: str) -> None:
         ) from None
 
 
-def _assign(name: str, value: str, form: Format) -> str:
+def assign(name: str, value: str, form: Format) -> str:
     """Docker takes all after the `=` as it stands, quotes included."""
     return f"export {name}={shlex.quote(value)}" if form is Format.SHELL else f"{name}={value}"

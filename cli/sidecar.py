@@ -10,7 +10,7 @@ import typer
 
 from keyhatch.cli.connect import pairs
 from keyhatch.cli.environment import Format
-from keyhatch.cli.environment import _assign as assign
+from keyhatch.cli.environment import assign
 from keyhatch.cli.options import ConfigOption, new_app
 from keyhatch.cli.output import warn
 from keyhatch.cli.sandbox.attend import on_stopping_signal, unwind_on_signals

@@ -65,7 +65,7 @@ class Attempts:
     def __init__(self, call: Call[Any], brokers: Brokers) -> None:
         self._call, self._brokers = call, brokers
         # A lone broker gets a second chance, since it may only have closed an idle connection.
-        self._left = [*brokers, *(brokers if call.repeatable and len(brokers.urls) == 1 else ())]
+        self._left: list[str] = [*brokers, *(brokers if call.repeatable and len(brokers.urls) == 1 else ())]
 
     @property
     def url(self) -> str:

@@ -10,6 +10,7 @@ Any broker's sweep takes up a task that has been left between two steps, so each
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import sqlalchemy as sa
@@ -61,10 +62,12 @@ class Tasks:
         )
 
     async def end(self, task_id: str, actor: str, reason: str) -> Task:
-        return (await self.end_all([task_id], actor, reason))[0]
+        """Returns once its streams are cut and revocation has been tried."""
+        await self._database.writing(self.close, [task_id], actor, reason)
+        await asyncio.wait([self._wind_up(task_id, queued=False)])
+        return (await self._database.reading(self._read, [task_id]))[0]
 
     async def end_all(self, ids: Sequence[str], actor: str, reason: str) -> list[Task]:
-        """Returns once streams are cut and revocation has been tried."""
         batches = [ids[start : start + BATCH] for start in range(0, len(ids), BATCH)]
         for batch in batches:
             await self._database.writing(self.close, batch, actor, reason)
@@ -112,20 +115,26 @@ class Tasks:
         self.close(connection, overdue, BROKER, "expired")
         return overdue
 
-    def _wind_up(self, task_id: str) -> asyncio.Task[None]:
+    def _wind_up(self, task_id: str, *, queued: bool = True) -> asyncio.Task[None]:
+        """Many at once take turns, or their queries would crowd out the workers' heartbeats."""
+
+        async def wind_up() -> None:
+            async with self._slots if queued else nullcontext():
+                await self._cut_and_revoke(task_id)
+
         if task_id not in self._winding_up:
-            self._winding_up[task_id] = work = self._background.spawn(self._cut_and_revoke(task_id))
+            self._winding_up[task_id] = work = self._background.spawn(wind_up())
             work.add_done_callback(lambda _: self._winding_up.pop(task_id))
         return self._winding_up[task_id]
 
     async def _cut_and_revoke(self, task_id: str) -> None:
-        unfinished = sa.select(tasks.c.end_event).where(
-            tasks.c.id == task_id, tasks.c.state == TaskState.REVOKING
+        unfinished = tasks.c.id == task_id, tasks.c.state == TaskState.REVOKING
+        event = await self._database.reading(
+            lambda c: c.scalar(sa.select(tasks.c.end_event).where(*unfinished))
         )
-        async with self._slots:
-            event = await self._database.reading(lambda connection: connection.scalar(unfinished))
-            if event is None:
-                return
+        if event is None:
+            return
+        with suppress(TimeoutError):  # by then a worker has either heard, or run out of the longest grace
             await self._workers.acknowledged(event)
         for outcome in await asyncio.gather(
             *(hook(task_id) for hook in self._end_hooks), return_exceptions=True

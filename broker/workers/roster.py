@@ -15,6 +15,7 @@ from keyhatch.broker.database import Database, Timestamp, metadata, now
 from keyhatch.broker.events import Events
 from keyhatch.broker.policy import document_unless
 from keyhatch.broker.protocol.workers import News, Poll
+from keyhatch.config.settings.broker import LONGEST_GRACE
 
 workers = sa.Table(
     "workers",
@@ -28,7 +29,7 @@ workers = sa.Table(
 )
 
 _REPLICA_LAG = 0.025  # seconds between looks for acknowledgements that went to another broker
-_LONGEST_WAIT = 60.0
+_LONGEST_WAIT = LONGEST_GRACE.total_seconds()
 _FORGOTTEN_AFTER = timedelta(days=1)
 
 

@@ -9,6 +9,8 @@ from pydantic import AfterValidator
 from keyhatch.config.model import Duration, Model, OneOrMore
 from keyhatch.config.settings.values import Endpoint, HostPort, LocalPath
 
+LONGEST_GRACE = timedelta(seconds=30)
+
 
 def reachable(listen: Endpoint) -> Endpoint:
     """Where a program on the same machine finds a listener."""
@@ -28,7 +30,7 @@ def broker_url(text: str) -> str:
 
 
 def _within_reason(grace: timedelta) -> timedelta:
-    if not timedelta(seconds=1) <= grace <= timedelta(seconds=30):
+    if not timedelta(seconds=1) <= grace <= LONGEST_GRACE:
         raise ValueError("grace must be from 1s to 30s")
     return grace
 
