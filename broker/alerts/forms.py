@@ -12,6 +12,7 @@ _HEADLINES: dict[AlertType, str] = {
     "task_timed_out": "The time of {task} ran out",
     "task_stopped": "Too many refusals ended {task}",
     "revocation_failed": "A credential of {task} may still be live",
+    "vault_unusable": "The broker cannot use Vault as the policy needs",
     "policy_rejected": "A new policy was rejected",
     "policy_differs": "A broker's policy file differs from the one in force",
     "record_damaged": "The audit record has been damaged",

@@ -20,6 +20,7 @@ _EVENTS: dict[tuple[str, ...], AlertType] = {
     ("task_ended", "reason", "max_refusals"): "task_stopped",
     ("credential", "state", "pending"): "revocation_failed",
     ("credential", "state", "unconfirmed"): "revocation_failed",
+    ("vault_unusable",): "vault_unusable",
     ("policy_rejected",): "policy_rejected",
     ("policy_differs",): "policy_differs",
     ("history_changed",): "record_damaged",

@@ -1,7 +1,7 @@
 """Signed JSON documents: checkpoints and receipts. Their `kind` is signed, so neither can pass for the other.
 
-What is signed is the document without `signature` and `hash`, as ASCII JSON with sorted keys and no spaces.
-It can therefore be reformatted by whatever keeps it.
+What is signed is the document as ASCII JSON with sorted keys and no spaces, so it can be reformatted by
+whatever keeps it. Left out are `signature` and, since it covers the signature, a checkpoint's own `hash`.
 """
 
 import json
@@ -72,7 +72,8 @@ def verified(text: str | bytes, trusted: Trusted) -> Document:
 
 
 def _signed_bytes(document: Document) -> bytes:
-    content = {name: value for name, value in document.items() if name not in ("signature", "hash")}
+    unsigned = ("signature", "hash") if document.get("kind") == "checkpoint" else ("signature",)
+    content = {name: value for name, value in document.items() if name not in unsigned}
     return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from keyhatch.broker.protocol.base import Message
 from keyhatch.config.model import Model
@@ -122,6 +122,14 @@ class AuditQuery(Model):
     order: Literal["oldest", "newest"] = Field("oldest", description="Which records come first.")
     after: Count | None = Field(None, description="The `next` of the page before, or any record's `seq`.")
     limit: int = Field(100, ge=1, le=1000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        """As a form sends them. A blank `task` is kept, to be refused: it would widen one task to all."""
+        return (
+            {k: v for k, v in given.items() if v != "" or k == "task"} if isinstance(given, dict) else given
+        )
 
 
 class AuditPage(Message):

@@ -16,6 +16,7 @@ AlertType = Literal[
     "task_timed_out",
     "task_stopped",
     "revocation_failed",
+    "vault_unusable",
     "policy_rejected",
     "policy_differs",
     "record_damaged",
