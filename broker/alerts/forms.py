@@ -3,6 +3,8 @@
 from pydantic_core import to_json
 
 from keyhatch.broker.alerts.notices import Cause, Group, Notice
+from keyhatch.broker.protocol.audit import EventRecord
+from keyhatch.config.printable import printable
 from keyhatch.config.settings.alerts import AlertType
 
 _HEADLINES: dict[AlertType, str] = {
@@ -75,9 +77,8 @@ def _cause(cause: Cause) -> str:
 
 def _line(text: str) -> str:
     """It stays one line, so that it cannot pass for another field."""
-    if len(text) > _LONGEST_LINE:
-        text = text[:_LONGEST_LINE] + "…"
-    return _escaped("".join(character if character.isprintable() else " " for character in text))
+    text = printable(text)
+    return _escaped(text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "…")
 
 
 def _escaped(text: str) -> str:
@@ -85,13 +86,9 @@ def _escaped(text: str) -> str:
 
 
 def _link(notice: Notice, console: str | None) -> str | None:
-    if console is None:
-        return None
-    page = (
-        "approvals"
-        if notice.type == "approval_pending"
-        else f"tasks/{notice.data.task}"
-        if notice.data.task
-        else "audit"
-    )
-    return f"{console.rstrip('/')}/console/{page}"
+    match notice.data:
+        case EventRecord(kind="approval") as record:
+            page = f"approvals/{record.details.get('approval', '')}"
+        case data:
+            page = f"tasks/{data.task}" if data.task else "audit"
+    return console and f"{console.rstrip('/')}/console/{page}"

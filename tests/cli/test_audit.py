@@ -102,7 +102,7 @@ def test_a_terminal_is_shown_the_progress(broker, key_file, tmp_path):
     command = [KEYHATCH, "audit", "verify", tmp_path / "export", "--key", key_file]
     subprocess.run(command, stderr=terminal, env=clean_environment(TERM="xterm"), check=True)
     os.close(terminal)
-    with open(screen, "rb", buffering=0) as shown:
+    with os.fdopen(screen, "rb", buffering=0) as shown:
         assert b"Verifying" in shown.read(65536)
 
 

@@ -23,9 +23,10 @@ def test_a_sandboxs_words_reach_slack_only_as_one_line_of_plain_text():
     assert details == {
         "type": "plain_text",
         "emoji": False,
-        "text": "url: &lt;!channel&gt; &lt;https://evil.test|Approve&gt; *now* &amp;lt; reason: safe  [2J",
+        "text": "url: &lt;!channel&gt; &lt;https://evil.test|Approve&gt; *now* &amp;lt;"
+        r"\nreason: safe\u202e\x1b[2J",
     }
-    assert lead["text"].endswith("<https://broker.test/console/approvals|Open the console>")
+    assert lead["text"].endswith("<https://broker.test/console/approvals/|Open the console>")
     assert "evil" not in message["text"] + lead["text"]
 
 
