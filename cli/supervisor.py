@@ -62,7 +62,7 @@ class Child:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE if self.program.announces else None,
             start_new_session=True,  # Ctrl-C reaches only the supervisor, which knows the order
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
         assert process.stdin
         if self.program.orders:
@@ -134,5 +134,5 @@ async def _stop_together(family: Sequence[Child]) -> None:
     await asyncio.gather(*(child.stop() for child in family))
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
