@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 
+from keyhatch.cli.supervisor import die_with_parent
 from keyhatch.config.problem import Problem
 
 _LONGEST_START = 120.0
@@ -40,7 +41,13 @@ def serving(
 ) -> Iterator[None]:
     with log.open("ab") as output:
         process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must leave it running until its user has tidied up
+            preexec_fn=die_with_parent,
         )
     try:
         deadline = time.monotonic() + _LONGEST_START

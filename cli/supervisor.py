@@ -62,7 +62,7 @@ class Child:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE if self.program.announces else None,
             start_new_session=True,  # Ctrl-C reaches only the supervisor, which knows the order
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=die_with_parent,
         )
         assert process.stdin
         if self.program.orders:
@@ -135,4 +135,6 @@ async def _stop_together(family: Sequence[Child]) -> None:
 
 
 def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    """Call it in a new child. Other systems have no such signal, and leave an orphan after a SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
