@@ -12,6 +12,7 @@ from keyhatch.broker.protocol.keys import Key
 from keyhatch.broker.tasks.scope import within
 
 REACH = 25_000
+_NO_END = 2**63 - 1
 _NARROWEST_FIRST = ("task", "code", "host", "tool", "decision", "kind")
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)
 
@@ -59,11 +60,11 @@ def of_task(connection: sa.Connection, task: str) -> Iterator[Record]:
 def span(connection: sa.Connection, since: datetime | None, until: datetime | None) -> tuple[int, int]:
     """The first and last `seq` of a period. A request is recorded when it ends, so `time` is not in order."""
     if not (since or until):
-        return 1, 2**63 - 1
+        return 1, _NO_END
     seq = records.c.seq + 0  # or the database would walk the whole table in order, hoping for an early match
-    period = _during(records.c.time, since, until)
-    low, high = connection.execute(sa.select(sa.func.min(seq), sa.func.max(seq)).where(*period)).one()
-    return (1, 0) if low is None else (low, high)
+    ends = sa.func.min(seq) if since else sa.literal(1), sa.func.max(seq) if until else sa.literal(_NO_END)
+    low, high = connection.execute(sa.select(*ends).where(*_during(records.c.time, since, until))).one()
+    return (low, high) if low and high else (1, 0)
 
 
 def unindexed(column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
