@@ -45,6 +45,7 @@ class Caller:
     subject: str | None
     token: Secret
     grant: Grant
+    deadline: datetime  # the latest that renewals can make `expires_at`
     _sources: tuple[Network, ...]
     _standing: _Standing
     _link: Link
@@ -103,10 +104,16 @@ class Identity:
         task = await asyncio.shield(standing.task)
         if claims.tool not in task.tools:
             raise tokens.unauthenticated()
-        grant = Grant(claims.tool, task.params, self._link.settings.allow_observe)
-        sources = source_networks(task.source)
         caller = Caller(
-            task.id, claims.tool, task.subject, Secret(token), grant, sources, standing, self._link
+            task=task.id,
+            tool=claims.tool,
+            subject=task.subject,
+            token=Secret(token),
+            grant=Grant(claims.tool, task.params, self._link.settings.allow_observe),
+            deadline=task.deadline,
+            _sources=source_networks(task.source),
+            _standing=standing,
+            _link=self._link,
         )
         self._remember(caller, standing, token)
         return caller

@@ -163,7 +163,7 @@ def _create_sqlite(path: Path) -> None:
     lock.touch(0o600)
     with lock.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        with closing(sqlite3.connect(path, _PATIENCE)) as connection:
+        with closing(sqlite3.connect(path, timeout=_PATIENCE)) as connection:
             connection.execute("PRAGMA journal_mode=WAL")
 
 

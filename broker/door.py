@@ -32,6 +32,8 @@ class Door:
         except Exception as error:
             await answer_for(error)(scope, receive, send)
             return
+        if key:  # the API takes nothing else, and `curl -d` calls its body a form
+            MutableHeaders(scope=scope)["Content-Type"] = "application/json"
         scope.setdefault("state", {})["key"] = key
         largest = _LARGEST_FROM_A_PROXY if key and key.role is Role.PROXY else _LARGEST_BODY
         await self._app(scope, _bounded(receive, largest), send)

@@ -79,8 +79,6 @@ def _complaints(error: RequestValidationError) -> str:
         place = ".".join(str(part)[:64] for part in item["loc"][1:]) or item["loc"][0]
         if item["type"] == "json_invalid":
             lines.append(f"the body is not JSON: {item['ctx']['error']} at character {place}")
-        elif isinstance(item.get("input"), bytes):
-            lines.append("send the body with Content-Type: application/json")
         else:
             lines.append(f"{place}: {item['msg'].removeprefix('Value error, ')}")
     return "; ".join(lines).encode(errors="backslashreplace").decode()

@@ -28,6 +28,7 @@ class TaskOptions(TypedDict):
     """The optional fields of `POST /v1/tasks`."""
 
     ttl: NotRequired[str | timedelta | None]
+    max_ttl: NotRequired[str | timedelta | None]
     source: NotRequired[str | None]
     params: NotRequired[Mapping[str, str] | None]
     subject: NotRequired[str | None]

@@ -37,7 +37,9 @@ class TaskState(StrEnum):
 class NewTask(Model):
     tools: OneOrMore[Line] = Field(min_length=1, max_length=64)
     ttl: Duration | None = None
-    """By default 15 minutes, or the smallest `max_ttl` of the tools if that is less."""
+    """By default 15 minutes, or until the deadline if that is sooner."""
+    max_ttl: Duration | None = None
+    """An earlier deadline for renewals than the tools' own."""
     source: Annotated[Line, AfterValidator(_checked_source)] = "loopback"
     """Where the sandbox connects from: an address, a CIDR range, `loopback` or `any`."""
     params: dict[Line, Line] = Field({}, max_length=32)

@@ -79,9 +79,7 @@ def _create(
     connection: sa.Connection, policy: Policy, key: Key, new: NewTask, idempotency_key: str | None
 ) -> Task:
     _check(policy, key, new)
-    longest = _max_ttl(policy, new.tools)
-    if new.ttl and new.ttl > longest:
-        raise invalid(f"ttl: the max_ttl of these tools is {format_duration(longest)}")
+    ttl, longest = _lifetimes(policy, new)
     task_id, started_at = f"task_{secrets.token_hex(10)}", now()
     connection.execute(
         tasks.insert().values(
@@ -92,7 +90,7 @@ def _create(
             labels=new.labels,
             started_by=key.name,
             started_at=started_at,
-            expires_at=started_at + (new.ttl or min(_DEFAULT_TTL, longest)),
+            expires_at=started_at + ttl,
             deadline=started_at + longest,
             idempotency_key=idempotency_key,
             fingerprint=_fingerprint(new),
@@ -121,6 +119,17 @@ def _check(policy: Policy, key: Key, new: NewTask) -> None:
         policy.check_params(new.tools, new.params)
     except ValueError as error:
         raise invalid(f"params: {error}") from None
+
+
+def _lifetimes(policy: Policy, new: NewTask) -> tuple[timedelta, timedelta]:
+    """Until it expires, and until its deadline."""
+    allowed = _max_ttl(policy, new.tools)
+    longest = new.max_ttl or allowed
+    if longest > allowed:
+        raise invalid(f"max_ttl: these tools allow at most {format_duration(allowed)}")
+    if new.ttl and new.ttl > longest:
+        raise invalid(f"ttl: it is longer than the max_ttl, {format_duration(longest)}")
+    return new.ttl or min(_DEFAULT_TTL, longest), longest
 
 
 def _max_ttl(policy: Policy, tools: Iterable[str]) -> timedelta:

@@ -14,6 +14,7 @@ from keyhatch.broker.protocol.workers import Nothing
 from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Code, Refusal, Refused
 from keyhatch.config.secret import Secret
+from keyhatch.config.settings import Settings
 from tests.harness.broker import CA_PEM, POLICY, RunningBroker, authorization
 from tests.harness.programs import eventually, free_port
 
@@ -43,12 +44,6 @@ def refusing_route(_, app):
         raise Refused(REFUSAL)
 
     app.include_router(router)
-
-
-def reached_at(broker, *urls):
-    return broker.settings.model_copy(
-        update={"broker": broker.settings.broker.model_copy(update={"url": urls})}
-    )
 
 
 @pytest.fixture(scope="module")
@@ -167,11 +162,11 @@ async def test_a_worker_passes_over_brokers_that_are_down_or_hang(tmp_path):
         socket.create_server(("127.0.0.1", 0)) as mute,
     ):
         urls = [f"http://127.0.0.1:{port}" for port in (free_port(), mute.getsockname()[1])]
-        async with broker.worker(reached_at(broker, *urls, broker.url)) as (_, identity):
+        async with broker.worker(*urls, broker.url) as (_, identity):
             task = broker.task()
             assert (await identity.authenticate(authorization(task))).task == task.id
 
 
-def test_plain_http_beyond_loopback_must_be_asked_for(broker):
+def test_plain_http_beyond_loopback_must_be_asked_for():
     with pytest.raises(Problem, match="allow_plain_http"):
-        Link(reached_at(broker, "http://broker.test:8081"), Secret("key"), lambda: CA_PEM)
+        Link(Settings(broker={"url": "http://broker.test:8081"}), Secret("key"), lambda: CA_PEM)

@@ -83,6 +83,8 @@ def test_the_lifetime_follows_the_smallest_max_ttl(broker, tools, ttl, longest):
         ({"tools": ["reader"], "ttl": 600}, "a number and a unit"),
         ({"tools": ["reader"], "ttl": "0s"}, "longer than zero"),
         ({"tools": ["brief"], "ttl": "6m"}, "5m"),
+        ({"tools": ["brief"], "max_ttl": "6m"}, "5m"),
+        ({"tools": ["brief"], "ttl": "3m", "max_ttl": "2m"}, "2m"),
         ({"tools": ["reader"], "source": "10.0.0.1/8"}, "CIDR"),
         ({"tools": ["reader"], "source": "host.test"}, "CIDR"),
         ({"tools": ["reader"], "subject": "a\x00b"}, "subject"),
@@ -118,7 +120,7 @@ def test_racing_retries_with_one_idempotency_key_start_one_task(broker):
 
 
 def test_renewal_extends_up_to_the_deadline_and_never_shortens(broker):
-    task = broker.task("brief", ttl="1m")
+    task = broker.task("brief", ttl="1m", max_ttl="3m")
 
     def renewed(ttl):
         answer = broker.api().post(f"/v1/tasks/{task.id}/renew", json={"ttl": ttl})
@@ -126,7 +128,7 @@ def test_renewal_extends_up_to_the_deadline_and_never_shortens(broker):
 
     assert renewed("1s") == task.expires_at
     assert task.expires_at < renewed("2m") < task.deadline
-    assert renewed("9h") == task.deadline
+    assert renewed("9h") == task.deadline == task.started_at + timedelta(minutes=3)
     broker.end(task)
     assert broker.api().post(f"/v1/tasks/{task.id}/renew", json={"ttl": "1m"}).status_code == 409
 

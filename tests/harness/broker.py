@@ -57,7 +57,7 @@ class RunningBroker:
         given["broker"] = {"listen": f"127.0.0.1:{free_port()}", **given.get("broker", {})}
         given["proxy"] = {"listen": f"127.0.0.1:{free_port()}", **given.get("proxy", {})}
         self.settings = Settings.model_validate(given, context={"folder": self.folder})
-        self.url = f"http://{self.settings.broker.listen}"
+        self.url = self.settings.broker.urls[0]
         self._install = install
         self._keys = {}
         self._clients = {}
@@ -113,9 +113,12 @@ class RunningBroker:
         self.run(self.core.policy.reload())
 
     @asynccontextmanager
-    async def worker(self, settings=None):
-        """A worker's `Link` and `Identity`, running on the test's event loop."""
-        link = Link(settings or self.settings, Secret(self.key("proxy")), lambda: CA_PEM)
+    async def worker(self, *urls):
+        """A worker's `Link` and `Identity`, on the test's event loop. By default it calls this broker."""
+        reach = self.settings.broker.model_copy(update={"url": urls})
+        link = Link(
+            self.settings.model_copy(update={"broker": reach}), Secret(self.key("proxy")), lambda: CA_PEM
+        )
         identity = Identity(link)
         running = asyncio.create_task(link.run())
         try:
