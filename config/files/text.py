@@ -29,10 +29,13 @@ def read_text(path: Path, most: int = LARGEST_FILE) -> str:
     return _decode(data, path)
 
 
+def encoding_of(start: bytes) -> str:
+    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise invalid(path, "this line is not UTF-8. Save the file with the encoding UTF-8", line) from None

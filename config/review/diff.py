@@ -11,15 +11,15 @@ from itertools import groupby, islice, product
 from typing import Literal
 
 from keyhatch.config.globs import NamePattern, Params, fits
+from keyhatch.config.names import HostPattern, authority
 from keyhatch.config.policy import Policy
 from keyhatch.config.review import samples
 from keyhatch.config.review.outcome import Outcome, Probe, with_content_type
-from keyhatch.config.review.terms import Gain, global_gains, tool_gains, wider_params
 from keyhatch.config.review.suspects import Suspect, suspects
+from keyhatch.config.review.terms import Gain, global_gains, tool_gains, wider_params
 from keyhatch.config.review.view import View
 from keyhatch.config.rules import EVERY_PATH, DenyRule
 from keyhatch.config.scope import Scope
-from keyhatch.config.names import HostPattern, authority
 from keyhatch.config.text import some
 
 type Direction = Literal["widening", "unknown", "narrowing"]

@@ -1,6 +1,6 @@
 """Tries to prove that a tool can do nothing after a change that it could not do before.
 
-The proof has two halves. Whatever the later rules grant, an earlier rule granted. And whatever an earlier rule
+The proof has two halves. Whatever the later rules grant, an earlier rule granted. Whatever an earlier rule
 restricted is still restricted, or no longer granted. Each step that does not go through is a suspect.
 """
 

@@ -32,8 +32,8 @@ def global_gains(before: Policy, after: Policy) -> Iterator[Gain]:
             ]
             source = f" ({old.source} is now {new.source})" if old.source != new.source else ""
             if keys:
-                message = f"the credential `{name}` has changed in {some(keys)}{source}; cannot tell what it now grants"
-                yield Gain("credential", message, certain=False)
+                message = f"the credential `{name}` has changed in {some(keys)}{source}"
+                yield Gain("credential", f"{message}; cannot tell what it now grants", certain=False)
     for kind, regex in before.patterns.extra.items():
         if kind not in after.patterns.extra:
             yield Gain("scanning", f"`{kind}` is no longer looked for", f"`{kind}` is now looked for")

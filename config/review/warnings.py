@@ -139,8 +139,8 @@ def _reads_and_writes(tool: Tool) -> Iterator[_Note]:
     for source, reader in readers.items():
         for sink, writer in writers.items():
             if source != sink or source.is_wildcard:
-                message = f"can read {source.name} with `{reader.credential}`, and send what it finds to {sink.name}"
-                yield "read-and-write", tool.name, f"{message} through {writer.name}."
+                message = f"can read {source.name} with `{reader.credential}`, and send what it finds"
+                yield "read-and-write", tool.name, f"{message} to {sink.name} through {writer.name}."
                 return
 
 

@@ -1,0 +1,72 @@
+"""`keyhatch init`: commented settings and a starter policy."""
+
+import json
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyhatch.cli.init.registries import Registry, configured_registries
+from keyhatch.cli.options import new_app
+from keyhatch.cli.output import say
+from keyhatch.config.problem import Problem
+from keyhatch.config.review.json_schema import policy_schema
+
+app = new_app()
+
+_FILES = ("keyhatch.yaml", "policy.yaml", "policy.cases.yaml", "policy.schema.json")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path(),
+    registries: Annotated[
+        bool | None,
+        typer.Option(help="Allow the registries that pip and npm are set to use. Left out, it asks."),
+    ] = None,
+) -> None:
+    """Write commented settings and a starter policy. No file is ever overwritten."""
+    missing = [name for name in _FILES if not (folder / name).exists(follow_symlinks=False)]
+    if "policy.yaml" not in missing:  # the starter's cases would not fit another policy
+        missing = [name for name in missing if name == "keyhatch.yaml"]
+    if not missing:
+        raise Problem(f"{folder / 'keyhatch.yaml'} and {folder / 'policy.yaml'} are there already.")
+    for name in missing:
+        _write(folder / name, _content(name, registries))
+        say(f"Wrote {folder / name}")
+    say("Next: edit policy.yaml, run `keyhatch policy check`, and start with `keyhatch up`.")
+
+
+def _content(name: str, registries: bool | None) -> str:
+    if name == "policy.schema.json":
+        return policy_schema()
+    text = files(__name__).joinpath(name).read_text(encoding="utf-8")
+    if name == "policy.yaml":
+        found = [] if registries is False else configured_registries()
+        uses = [("" if registries or _accepted(each) else "# ") + _use(each) for each in found]
+        text = text.replace("      # REGISTRIES\n", "".join(f"      {line}\n" for line in uses))
+    return text
+
+
+def _accepted(registry: Registry) -> bool:
+    """With nobody to ask, the offer is left in the policy as a comment."""
+    question = f"{registry.client} is set to use {registry.host}. Let the tool `installer` reach it?"
+    return sys.stdin.isatty() and typer.confirm(question, default=True)
+
+
+def _use(registry: Registry) -> str:
+    members = [f"preset: {registry.preset}", f"hosts: [{json.dumps(registry.host)}]"]
+    members += ["scheme: http"] if registry.scheme == "http" else []
+    members += [f"with: {{{name}: {json.dumps(value)}}}" for name, value in registry.options]
+    return f"- {{{', '.join(members)}}}"
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,72 @@
+"""`policy diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keyhatch.cli.options import JsonOption
+from keyhatch.cli.output import print_json, print_table, say
+from keyhatch.cli.policy.arguments import counted, load
+from keyhatch.config.review import diff as analysis
+from keyhatch.config.review.diff import Change
+from keyhatch.config.review.traffic import Replay, replay
+
+_MARKS = {"widening": "+", "unknown": "?", "narrowing": "-"}
+_MOST_SHOWN = 20
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="A policy file or folder.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW")],
+    fail_on_widening: Annotated[
+        bool, typer.Option("--fail-on-widening", help="Exit 1 if anything is widened, or may be.")
+    ] = False,
+    records: Annotated[
+        Path | None,
+        typer.Option("--replay", metavar="FILE", help="Count what would change in this `audit export`."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a change to a policy allows and refuses, with an example request for each."""
+    before, after = (load(file, None, as_json=as_json).policy for file in (old, new))
+    changes = analysis.diff(before, after)
+    widens = any(change.direction != "narrowing" for change in changes)
+    replayed = None
+    if records:
+        from keyhatch.cli.policy.traffic import exported
+
+        replayed = replay(before, after, exported(records))
+    if as_json:
+        print_json({"widens": widens, "changes": changes, "replay": replayed})
+    else:
+        _show(changes)
+        if replayed:
+            _show_replay(replayed)
+    if fail_on_widening and widens:
+        raise typer.Exit(1)
+
+
+def _show(changes: list[Change]) -> None:
+    for change in changes:
+        rule = f" [{change.rule}]" if change.rule else ""
+        say(f"{_MARKS[change.direction]} {change.tool or 'policy'}: {change.summary}{rule}")
+        if example := change.example:
+            say(f"    for example: {example.request}\n    was {example.old}, is {example.new}")
+    widenings, unknown, narrowings = (sum(change.direction == each for change in changes) for each in _MARKS)
+    total = f"{counted(widenings, 'widening')}, {counted(narrowings, 'narrowing')}"
+    total += f", and {counted(unknown, 'change')} of which it cannot tell" if unknown else ""
+    say(f"\n{total}." if changes else "No change in what is allowed.")
+
+
+def _show_replay(replayed: Replay) -> None:
+    counts = ", ".join(f"{count} {effect}" for effect, count in replayed.counts.items() if count)
+    say(f"\nReplayed {counted(sum(replayed.counts.values()), 'request')}: {counts or 'none was recorded'}.")
+    if replayed.counts["unknown"]:
+        say("The unknown ones turn on a query or a body, which the record does not hold.")
+    if shown := replayed.changed[:_MOST_SHOWN]:
+        print_table(
+            ("Count", "Effect", "Tool", "Request"), ((r.count, r.effect, r.tool, r.request) for r in shown)
+        )
+    if len(replayed.changed) > len(shown):
+        say(f"... and {len(replayed.changed) - len(shown)} more, which --json lists.")

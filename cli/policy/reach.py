@@ -1,0 +1,114 @@
+"""`policy reach` and `policy presets`."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from keyhatch.cli.options import ConfigOption, JsonOption
+from keyhatch.cli.output import print_json, print_table, say
+from keyhatch.cli.policy.arguments import PolicyArgument, load, usage_errors
+from keyhatch.config.names import HostPattern
+from keyhatch.config.presets import builtin_presets
+from keyhatch.config.printable import printable
+from keyhatch.config.review import reach as analysis
+from keyhatch.config.review.reach import RuleReach, Target, ToolReach
+
+_COLUMNS = ("Rule", "Hosts", "Methods", "Paths", "Action", "Approval", "Credential", "Terms")
+
+
+def reach(
+    file: PolicyArgument = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="NAME", help="Only what can reach this host.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """List all that each tool can touch, with presets expanded."""
+    policy = load(file, config, as_json=as_json).policy
+    with usage_errors():
+        wanted = policy.tool(tool).name if tool else None
+        tools = analysis.reach(policy, None if host is None else HostPattern.parse(host))
+    tools = [each for each in tools if wanted in (None, each.name)]
+    if as_json:
+        print_json({"tools": tools})
+    elif not tools:
+        say(f"No tool can reach {host}." if host else "The policy has no tool.")
+    for each in () if as_json else tools:
+        (_show_markdown if markdown else _show_table)(each)
+
+
+def _show_table(tool: ToolReach) -> None:
+    say(f"{tool.name}: {tool.description}".strip().removesuffix(":"))
+    for fact in _facts(tool):
+        say(f"  {fact}")
+    if rows := _rows(tool):
+        print_table(_COLUMNS, rows)
+    say("")
+
+
+def _show_markdown(tool: ToolReach) -> None:
+    lines = [f"## {_escaped(tool.name)}", "", *([_escaped(tool.description), ""] if tool.description else [])]
+    lines += [f"- {_escaped(fact)}" for fact in _facts(tool)]
+    if rows := _rows(tool):
+        table = [_COLUMNS, ["---"] * len(_COLUMNS), *([_escaped(cell) for cell in row] for row in rows)]
+        lines += ["", *(f"| {' | '.join(row)} |" for row in table)]
+    say("\n".join(lines) + "\n")
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(" ".join(text.split())))
+
+
+def _facts(tool: ToolReach) -> Iterator[str]:
+    if tool.observe:
+        yield "OBSERVE MODE: with allow_observe set, it also reaches every public host that no rule denies"
+    if tool.params:
+        yield "params: " + ", ".join(f"{name} fits {pattern}" for name, pattern in tool.params.items())
+    refusals = [f"ends after {tool.max_refusals} refusals"] if tool.max_refusals else []
+    yield "limits: " + ", ".join([*tool.limits, f"lives at most {tool.max_ttl}", *refusals])
+    if not tool.rules:
+        yield "no rule allows anything"
+
+
+def _rows(tool: ToolReach) -> list[list[str]]:
+    allowed = [
+        [*_target(rule), ", ".join(rule.actions), rule.approval or "", _credential(rule), _terms(rule)]
+        for rule in tool.rules
+    ]
+    return allowed + [[*_target(deny), "DENIED", "", "", "; ".join(deny.conditions)] for deny in tool.denies]
+
+
+def _target(target: Target) -> list[str]:
+    return [target.rule, *(", ".join(each) for each in (target.hosts, target.methods, target.paths))]
+
+
+def _credential(rule: RuleReach) -> str:
+    return f"{rule.credential} ({rule.source})" if rule.credential else ""
+
+
+def _terms(rule: RuleReach) -> str:
+    flags = {
+        "relayed unread": rule.passthrough,
+        "WebSocket": rule.websocket,
+        "may be unscannable": rule.unscannable,
+    }
+    networks = [f"may resolve to {network}" for network in rule.networks]
+    return "; ".join([*rule.conditions, *rule.limits, *networks, *(word for word, on in flags.items() if on)])
+
+
+def presets(as_json: JsonOption = False) -> None:
+    """List the built-in presets and their options."""
+    if as_json:
+        print_json({"presets": builtin_presets()})
+        return
+    for name, preset in builtin_presets().items():
+        say(f"{name}: {preset.description}")
+        say(f"  hosts: {', '.join(map(str, preset.hosts)) if preset.hosts else 'give your own'}")
+        for key, option in preset.options.items():
+            default = "" if option.default is None else f" By default {json.dumps(option.default)}."
+            say(f"  {key}: {option.description}{default}")
+        say("")

@@ -1,0 +1,73 @@
+"""Recorded requests, from an export or from the broker, each with its task's params."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from keyhatch.broker.protocol.audit import AuditQuery, EventRecord, Record, RequestRecord
+from keyhatch.config.files.faults import invalid
+from keyhatch.config.files.text import encoding_of
+from keyhatch.config.globs import Params
+from keyhatch.config.review.traffic import Seen
+
+_LONGEST_LINE = 4_000_000
+
+
+def exported(path: Path, since: datetime | None = None) -> Iterator[Seen]:
+    params: dict[str, Params] = {}
+    for record in _records(path):
+        if isinstance(record, EventRecord):
+            if record.kind == "task_started" and record.task and record.details.get("params"):
+                params[record.task] = record.details["params"]
+        elif since is None or record.time >= since:
+            yield from _seen(record, lambda task: params.get(task, {}))
+
+
+def recorded(config: Path | None, tool: str, since: datetime) -> Iterator[Seen]:
+    from keyhatch.cli.connect import connect
+    from keyhatch.cli.record.reading import matching
+
+    with connect(config) as client:
+        params_of = lru_cache(10_000)(lambda task: client.get_task(task).params)
+        for record in matching(client, AuditQuery(tool=tool, since=since, limit=1000)):
+            if isinstance(record, RequestRecord):
+                yield from _seen(record, params_of)
+
+
+def _records(path: Path) -> Iterator[Record]:
+    adapter: TypeAdapter[Record] = TypeAdapter(Record)
+    number = 0
+    try:
+        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as raw:  # noqa: PTH123
+            lines = io.TextIOWrapper(raw, encoding_of(raw.peek(4)), errors="replace")
+            while line := lines.readline(_LONGEST_LINE):
+                number += 1
+                if line.strip():
+                    yield adapter.validate_json(line)
+    except OSError as error:
+        raise invalid(path, f"cannot be read: {error.strerror}") from None
+    except ValidationError:
+        raise invalid(path, "this line is not a record from `keyhatch audit export`", number) from None
+
+
+def _seen(record: RequestRecord, params_of: Callable[[str], Params]) -> Iterator[Seen]:
+    """Nothing for a request that was refused before it had a tool or a host."""
+    if record.task and record.tool and record.method and record.host and record.port:
+        yield Seen(
+            tool=record.tool,
+            params=params_of(record.task),
+            method=record.method,
+            host=record.host,
+            port=record.port,
+            path=record.path or "",
+            code=record.code,
+            observed=record.decision == "observe",
+            approved=record.approval is not None,
+            websocket=record.status == 101,
+            count=record.count,
+        )

@@ -1,0 +1,92 @@
+"""Adds rules to a tool in a policy's text, leaving the rest as it was written, and gives the diff."""
+
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from difflib import unified_diff
+
+from pydantic import JsonValue
+from ruamel.yaml import YAML
+
+from keyhatch.config.files.place import Place
+
+type Rules = Sequence[Mapping[str, JsonValue]]
+
+_BARE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
+_OPEN_KEY = re.compile(r"( *)([\w.\"'-]+):(?: *(?:\[ *\]|\{ *\}))?(\s+#.*?)?\s*")
+
+
+def patch_for(tool: Place, text: str, rules: Rules) -> str:
+    """`text` is that of the file in which the tool is defined."""
+    old = re.findall(r"[^\n]*\n|[^\n]+", text)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    new = _inserted(tool, old, rules, newline) or _rewritten(tool, text, rules, newline)
+    lines = unified_diff(old, new, tool.source.name, tool.source.name)
+    return "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
+    )
+
+
+def _inserted(tool: Place, old: list[str], rules: Rules, newline: str) -> list[str] | None:
+    """At the top of the tool's `allow`, if that and the tool are written in block style."""
+    allow = tool.data.get("allow", False) if tool.data else False
+    at = ((tool if allow is False else tool.at("allow")).line or 1) - 1
+    key = _OPEN_KEY.fullmatch(old[at]) if at < len(old) else None
+    if key is None or isinstance(allow, dict) or (allow is False and tool.data and "<<" in "".join(old)):
+        return None
+    following = next(
+        (line for line in old[at + 1 :] if line.strip() and not line.lstrip().startswith("#")), ""
+    )
+    has_children = bool(tool.data if allow is False else allow)
+    if has_children and following.lstrip().startswith(("[", "{", "*", "&")):
+        return None
+    indent = following[: len(following) - len(following.lstrip())] if has_children else f"{key[1]}  "
+    added = _block(rules) if allow is not False else ["allow:", *(f"  {line}" for line in _block(rules))]
+    opening = f"{key[1]}{key[2]}:{key[3] or ''}"
+    return [
+        *old[:at],
+        *(line + newline for line in (opening, *(indent + each for each in added))),
+        *old[at + 1 :],
+    ]
+
+
+def _block(rules: Rules) -> list[str]:
+    lines = []
+    for rule in rules:
+        own = [line for key, value in rule.items() for line in _member(key, value)]
+        lines += [f"- {own[0]}", *(f"  {line}" for line in own[1:])]
+    return lines
+
+
+def _member(key: str, value: JsonValue) -> list[str]:
+    if isinstance(value, list) and len(value) > 1:
+        return [f"{key}:", *(f"  - {_flow(item)}" for item in value)]
+    return [f"{key}: {_flow(value)}"]
+
+
+def _flow(value: JsonValue) -> str:
+    """A sandbox chose these words, so whatever is not a plain name is quoted."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_flow(item)}' for key, item in value.items())}}}"
+    is_bare = isinstance(value, str) and _BARE.fullmatch(value) and value not in ("true", "false", "null")
+    return str(value) if is_bare else json.dumps(value)
+
+
+def _rewritten(tool: Place, text: str, rules: Rules, newline: str) -> list[str]:
+    """Keeps comments but not all of the layout. The tool is copied, since an alias may share it."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    document = yaml.load(text.replace("\r\n", "\n"))
+    name = str(tool.steps[-1])
+    members = dict(document["tools"][name] or {})
+    allow = members.get("allow") or []
+    document["tools"][name] = members | {
+        "allow": [*map(dict, rules), *(allow if isinstance(allow, list) else [allow])]
+    }
+    document["tools"].fa.set_block_style()
+    yaml.dump(document, written := io.StringIO())
+    return [line + newline for line in written.getvalue().splitlines()]
