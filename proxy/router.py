@@ -32,8 +32,7 @@ class VettingRouter:
         if given := self._given.get((host, port)):
             return given
         direct = self._is_direct(host, port)
-        # Behind a corporate proxy there is often no DNS, so only a literal address can be vetted.
-        addresses = await self._resolve(host) if direct else _literal(host)
+        addresses = await self._resolve(host) if direct else _self_evident(host)
         for address in addresses:
             # One bad address refuses the name: whoever mixes them is trying to be lucky.
             _vet(host, address, networks)
@@ -79,6 +78,11 @@ def _listeners(settings: Settings) -> list[Endpoint]:
 
 def _literal(host: str) -> tuple[Address, ...]:
     return (ip_address(host),) if is_address(host) else ()
+
+
+def _self_evident(host: str) -> tuple[Address, ...]:
+    """All that can be vetted behind a corporate proxy, where there is often no DNS."""
+    return _literal("127.0.0.1" if f".{host}".endswith(".localhost") else host)  # RFC 6761
 
 
 def _vet(host: str, address: Address, networks: Sequence[Network]) -> None:

@@ -108,8 +108,11 @@ class LiveExchange:
 
     async def _open(self, head: RequestHead, route: Route, *, fresh: bool = False) -> Stream[RequestHead]:
         self._stop_if_client_left()
+        upgrade = _is_upgrade(head)
+        # Whoever asks for trailers is probably calling gRPC, whose servers speak nothing but HTTP/2.
+        h2 = not upgrade and (self._client.multiplexed or heads.WANTS_TRAILERS in head.headers)
         origin, (self.address, _) = await self._session.origins.stream(
-            head.scheme, route, h2=self._client.multiplexed, upgrade=_is_upgrade(head), fresh=fresh
+            head.scheme, route, h2=h2, upgrade=upgrade, fresh=fresh
         )
         self._origin = origin
         self._stop_if_client_left()

@@ -29,6 +29,7 @@ _NOT_FORWARDED = frozenset((b"proxy-authorization", b"transfer-encoding"))
 # An extension could compress messages past the scanner and the size limit.
 _NOT_IN_UPGRADE = (_NOT_UPSTREAM | {b"sec-websocket-extensions"}) - {b"upgrade"}
 _OVERHEAD_OF_A_FIELD = 4
+WANTS_TRAILERS = b"te", b"trailers"
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,5 +227,5 @@ def _end_to_end(fields: Headers, index: dict[bytes, bytes], upgrade: bool) -> He
     if upgrade:
         kept += ((b"Connection", b"Upgrade"),)
     if b"trailers" in _tokens(index, b"te"):  # gRPC servers insist on it
-        kept += ((b"te", b"trailers"),)
+        kept += (WANTS_TRAILERS,)
     return kept

@@ -165,6 +165,8 @@ class _Http2[Head](Connection[Head]):
             elif stream and isinstance(event, parts.RequestTrailers | parts.ResponseTrailers):
                 stream.inbox.trailers = heads.read_trailers(event.trailers.fields, self._limit)
             elif stream and isinstance(event, parts.RequestEndOfMessage | parts.ResponseEndOfMessage):
+                if stream.inbox.due:
+                    raise Malformed("its body is not as long as its Content-Length")
                 stream.inbox.end()
         except Malformed as fault:
             assert stream
@@ -272,13 +274,15 @@ class ClientHttp2(_Http2[ResponseHead], ClientConnection):
     def _take_head(self, event: HttpEvent, stream: Stream[ResponseHead] | None) -> None:
         assert isinstance(event, parts.RequestHeaders)
         number = event.stream_id
-        self._streams[number] = Stream(self, Inbox(partial(self._taken, number)), number)
+        self._streams[number] = stream = Stream(self, Inbox(partial(self._taken, number)), number)
         try:
-            self._arrivals[number] = heads.read_request(
-                event.request, self._place, has_body=not event.end_stream, limit=self._limit
-            )
+            has_body = not event.end_stream
+            arrival = heads.read_request(event.request, self._place, has_body=has_body, limit=self._limit)
         except Malformed as fault:
             self._arrivals[number] = failures.bad_request(fault)
+        else:
+            self._arrivals[number] = arrival
+            stream.inbox.due = arrival.head.length
 
     def _was_reset(self, stream: Stream[ResponseHead], code: int) -> None:
         if self._arrivals.pop(stream.id, None):
@@ -341,6 +345,7 @@ class OriginHttp2(_Http2[RequestHead], OriginConnection):
             stream.inbox.fail(failures.Unanswered(unread=True))
             return False
         stream.id = self._h2.get_next_available_stream_id()
+        stream.inbox.due = 0 if head.method == b"HEAD" else None
         self._streams[stream.id] = stream
         self._layer.streams[stream.id] = StreamState.EXPECTING_HEADERS
         fields = [
@@ -356,7 +361,9 @@ class OriginHttp2(_Http2[RequestHead], OriginConnection):
     def _take_head(self, event: HttpEvent, stream: Stream[RequestHead] | None) -> None:
         assert isinstance(event, parts.ResponseHeaders)
         if stream:
-            stream.inbox.put_head(heads.read_response(event.response, self._limit))
+            stream.inbox.put_head(head := heads.read_response(event.response, self._limit))
+            if stream.inbox.due is None and head.status >= 200 and head.status not in (204, 304):
+                stream.inbox.due = heads.content_length(head.headers)
 
     def _take_passed(self, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.InformationalResponseReceived):

@@ -14,7 +14,7 @@ PIECE = 2**18
 class Inbox:
     """Filled by a connection, and read by one task. What came before a failure can still be read."""
 
-    __slots__ = ("_data", "_on_taken", "_peeked", "_waiter", "ended", "failure", "heads", "trailers")
+    __slots__ = ("_data", "_on_taken", "_peeked", "_waiter", "due", "ended", "failure", "heads", "trailers")
 
     def __init__(self, on_taken: Callable[[int], None]) -> None:
         self._on_taken = on_taken
@@ -23,6 +23,8 @@ class Inbox:
         self._waiter: asyncio.Future[None] | None = None
         self.heads: list[ResponseHead] = []
         self.trailers: Headers = ()
+        self.due: int | None = None
+        """How much more a Content-Length promises, where the parser does not hold the sender to it."""
         self.ended = False
         self.failure: Exception | None = None
 
@@ -55,6 +57,8 @@ class Inbox:
             self._on_taken(len(data))
         else:
             self._data += data
+            if self.due is not None:
+                self.due -= len(data)
             self._wake()
 
     def end(self) -> None:

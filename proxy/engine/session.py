@@ -232,7 +232,10 @@ class Session:
             self.origins.close()
             self._connection = None
             if visit := self.__dict__.pop("_visit", None):
-                visit.closed()
+                try:
+                    visit.closed()
+                except Exception as error:
+                    failures.log_fault(error)
 
 
 def _unmapped(address: Address) -> Address:

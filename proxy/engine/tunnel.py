@@ -95,18 +95,14 @@ async def _server_names(inbox: Inbox) -> list[str]:
 
 
 async def _copy(source: Channel, sink: Channel, meter: Meter, watch: Watch, *, outbound: bool) -> None:
-    while data := await _read(source):
-        await meter(len(data), outbound=outbound)
-        sink.write(data)
-        watch.progress()
-        await sink.drained()
+    """A close is passed on as a close, and a reset as a reset."""
+    try:
+        while data := await source.inbox.read():
+            await meter(len(data), outbound=outbound)
+            sink.write(data)
+            watch.progress()
+            await sink.drained()
+    except ConnectionResetError:
+        sink.abort()
     sink.close()
     source.close()
-
-
-async def _read(source: Channel) -> bytes:
-    """A reset counts as an end. The TLS inside tells the two apart for the peers."""
-    try:
-        return await source.inbox.read()
-    except ConnectionError:
-        return b""

@@ -7,13 +7,15 @@ import threading
 import httpx
 import uvloop
 
-from keyhatch.addons.wire import Reply, ResponseHead
+from keyhatch.addons.wire import Reply, ResponseHead, Route
 from keyhatch.config.refusal import Refused
 from keyhatch.config.settings import Settings
 from keyhatch.proxy.ca import Authority
 from keyhatch.proxy.engine import serve
 from keyhatch.proxy.router import VettingRouter
+from tests.harness.http2 import H2Client
 from tests.harness.programs import free_port
+from tests.harness.wire import Wire
 
 
 class PassRelay:
@@ -46,6 +48,7 @@ class OpenGate:
 
     def __init__(self, router):
         self.router = router
+        self.origins = {}
         self.relay = PassRelay()
         self.heads, self.refusals, self.clients, self.closed, self.cancelled = [], [], [], [], []
 
@@ -64,6 +67,8 @@ class OpenGate:
         await exchange.forward(head or exchange.head, await self.route(exchange.head), self.relay)
 
     async def route(self, head):
+        if origin := self.origins.get(head.host):
+            return Route(head.host, head.port, (("127.0.0.1", origin.port),))
         return await self.router.route(head.host, head.port, ())
 
     def rejected(self, refusal):
@@ -110,16 +115,22 @@ class Engine:
         proxy.setdefault("listen", f"127.0.0.1:{self.port}")
         self.settings = Settings.model_validate({"state_dir": folder / "state", "proxy": proxy})
         self.authority = Authority.open(self.settings)
-        self.gate = OpenGate(VettingRouter(self.settings, no_such_name))
+        self.reset()
         self.url = f"http://127.0.0.1:{self.port}"
         self.ca_file = folder / "proxy-ca.pem"
         self.ca_file.write_text(self.authority.pem())
+
+    def reset(self):
+        self.gate = OpenGate(VettingRouter(self.settings, no_such_name))
+
+    def visit(self, client):
+        return self.gate.visit(client)
 
     def __enter__(self):
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self._serving = serve(self.settings.proxy, self.authority, self.gate)
+        self._serving = serve(self.settings.proxy, self.authority, self)
         try:
             self.listener = self.run(self._serving.__aenter__()).result()
         except BaseException:
@@ -150,3 +161,12 @@ class Engine:
 
     def client(self, *, h2=False):
         return httpx.Client(proxy=self.url, verify=self.tls(), http2=h2, trust_env=False, timeout=60)
+
+    def dial(self):
+        return Wire.to(self.port)
+
+    def tunnel(self, host="api.test", protocol="http/1.1", sni=None):
+        return self.dial().connect(f"{host}:443").secure(self.tls(protocol), sni or host)
+
+    def h2(self, host="api.test"):
+        return H2Client(self.tunnel(host, "h2"), host)
