@@ -5,8 +5,10 @@ import socket
 from collections.abc import Sequence
 from functools import lru_cache
 from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from keyhatch.addons.wire import Address, Network, Route
+from keyhatch.config.names import DEFAULT_PORTS
 from keyhatch.config.refusal import Code, Refused, builtin
 from keyhatch.config.settings import Settings
 from keyhatch.config.settings.values import Endpoint
@@ -59,20 +61,23 @@ class VettingRouter:
 
     async def _refuse_own(self, host: str, address: Address, port: int) -> None:
         for listener in self._listeners:
-            if listener.port == port and (_is_this_machine(address) or await self._names(listener, address)):
+            if listener.port == port and await self._reaches(address, listener):
                 raise _not_allowed(
                     "own-listener", f"{host}:{port} is keyhatch itself, which no rule can allow."
                 )
 
-    async def _names(self, listener: Endpoint, address: Address) -> bool:
+    async def _reaches(self, address: Address, listener: Endpoint) -> bool:
         try:
-            return address in (_literal(listener.host) or await self._resolver.resolve(listener.host))
-        except socket.gaierror:
-            return False  # a name that only sandboxes can resolve, such as their name for this machine
+            own = _literal(listener.host) or await self._resolver.resolve(listener.host)
+        except OSError:
+            return _is_this_machine(address)  # a name that only sandboxes can resolve
+        return address in own or (any(each.is_unspecified for each in own) and _is_this_machine(address))
 
 
 def _listeners(settings: Settings) -> list[Endpoint]:
-    endpoints = (settings.proxy.listen, settings.proxy.advertise, settings.broker.listen)
+    urls = map(urlsplit, settings.broker.url)
+    brokers = [Endpoint(url.hostname or "", url.port or DEFAULT_PORTS[url.scheme]) for url in urls]
+    endpoints = (settings.proxy.listen, settings.proxy.advertise, settings.broker.listen, *brokers)
     return [endpoint for endpoint in endpoints if endpoint]
 
 

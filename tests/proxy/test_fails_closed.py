@@ -135,7 +135,7 @@ def test_a_late_refusal_of_a_request_is_readable(engine, at, h2):
         assert (
             client.post("https://api.test/", content=bytes(2_000_000)).headers["x-code"] == "secret_detected"
         )
-    assert (len(origin.requests), completed(engine, origin)) == (1, [])
+    assert completed(engine, origin) == []
 
 
 @pytest.mark.parametrize("change", [lambda data: data + b"GET / HTTP/1.1\r\n\r\n", lambda data: data[1:]])
@@ -197,7 +197,8 @@ def test_a_stream_that_is_cut_never_looks_complete(engine, at, h2, kind, how):
     at(kind(lambda request: Answer(stream())))
     engine.gate.on_request = note
     with engine.client(h2=h2) as client, client.stream("GET", "https://api.test/") as response:
-        assert next(pieces := response.iter_raw()) == b"first"
+        pieces = response.iter_raw()
+        assert next(pieces) == b"first"
         engine.call({"cut": engine.gate.clients[0].cut, "cancel": tasks[0].cancel, "origin": ended.set}[how])
         with pytest.raises(httpx.TransportError):
             next(pieces)

@@ -36,8 +36,8 @@ def refuse_all(engine):
 
 def test_what_need_not_change_arrives_byte_for_byte_and_nothing_is_added(engine, at):
     request = (
-        b"pUt /a/../%2e%2E//b;x?q=%7e&q=+&&z HTTP/1.1\r\nx-B: 1\r\nhOsT: API.test:443\r\nX-a: \xc3\xa9  \xff\r\n"
-        b"x-b: 2\r\nX-Empty: \r\nContent-Length: 3\r\n\r\nEND"
+        b"pUt /a/../%2e%2E//b;x?q=%7e&q=+&&z HTTP/1.1\r\nx-B: 1\r\nhOsT: API.test:443\r\n"
+        b"X-a: \xc3\xa9  \xff\r\nx-b: 2\r\nX-Empty: \r\nContent-Length: 3\r\n\r\nEND"
     )
     response = b"HTTP/1.1 299 Quite so\r\nsEt-x: a\r\nContent-Length: 2\r\nSet-X: b\r\n\r\nok"
     origin = at(answering(response, after=b"END"))
@@ -56,7 +56,8 @@ def test_fields_for_one_hop_go_no_further(engine, at):
     with engine.tunnel() as wire:
         wire.send(
             b"GET / HTTP/1.1\r\nHost: api.test\r\nProxy-Authorization: Basic eA==\r\nProxy-Connection: a\r\n"
-            b"Connection: Upgrade, HTTP2-Settings, X-Hop\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\nX-Hop: 1\r\n\r\n"
+            b"Connection: Upgrade, HTTP2-Settings, X-Hop\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
+            b"X-Hop: 1\r\n\r\n"
         )
         assert wire.until(b"ok") == OK
     assert eventually(lambda: origin.results) == [GET]

@@ -145,3 +145,10 @@ async def test_the_systems_resolver_gives_each_address_once():
     addresses = await resolver.system_lookup("localhost")
     assert len(set(addresses)) == len(addresses) > 0
     assert all(address.is_loopback for address in addresses)
+
+
+async def test_no_rule_opens_a_broker_on_another_machine():
+    settings = Settings.model_validate({"broker": {"url": "https://broker.test"}})
+    vetting = VettingRouter(settings, Names(broker=["10.0.0.5"], alias=["10.0.0.5"], api=["10.0.0.6"]))
+    assert (await refusal(vetting.route("alias.test", 443, EVERYWHERE))).rule == "builtin/own-listener"
+    assert await vetting.route("api.test", 443, EVERYWHERE)
