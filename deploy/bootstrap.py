@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,11 +53,11 @@ TEST = [
     Package("openjdk", ("java",)),
     Package("kustomize", ("kustomize",)),
     Package("docker-compose", ("docker-compose",)),
-    Package("prometheus", ("promtool",)),
+    Package("openssl", ("openssl",)),
     *([Package("bubblewrap", ("bwrap",))] if sys.platform == "linux" else []),
 ]
 
-# conda-forge has no build of these. Each maps a program to its Debian package.
+# conda-forge has no build of these, nor of promtool. Each maps a program to its Debian package.
 DEBIAN = {"chromium": "chromium", "nft": "nftables", "ip": "iproute2", "systemd-analyze": "systemd"}
 
 
@@ -68,7 +69,7 @@ def main(goal: str) -> None:
         print(f"Installing {package.spec} from conda-forge", flush=True)
         asyncio.run(install(package))
     if goal == "test":
-        install_from_debian([package for program, package in DEBIAN.items() if not shutil.which(program)])
+        install_from_debian()
 
 
 def fetch_rattler() -> None:
@@ -97,16 +98,42 @@ async def install(package: Package) -> None:
         link.symlink_to(Path("..") / package.prefix.name / "bin" / program)
 
 
-def install_from_debian(packages: list[str]) -> None:
-    if not packages:
+def install_from_debian() -> None:
+    missing = [program for program in (*DEBIAN, "promtool") if not shutil.which(program)]
+    if not missing:
         return
     if os.geteuid() != 0 or not shutil.which("apt-get"):
-        print(f"Not installed: {', '.join(packages)}. Their tests are skipped, or fail if CI is set.")
+        print(f"Not installed: {', '.join(missing)}. Their tests are skipped, or fail if CI is set.")
         return
-    print(f"Installing {', '.join(packages)} with apt-get", flush=True)
+    print(f"Installing {', '.join(missing)} with apt-get", flush=True)
+    apt_get("update")
+    apt_get(
+        "install", "--yes", "--no-install-recommends", *(DEBIAN[name] for name in missing if name in DEBIAN)
+    )
+    if "promtool" in missing:
+        unpack_promtool()
+
+
+def unpack_promtool() -> None:
+    """Debian 12 has it in the server's package, and installing that would start a server."""
+    own_package = subprocess.run(["apt-cache", "show", "promtool"], capture_output=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        apt_get(
+            "-o",
+            "APT::Sandbox::User=root",
+            "download",
+            "promtool" if own_package else "prometheus",
+            cwd=folder,
+        )
+        subprocess.run(["dpkg-deb", "--extract", next(Path(folder).glob("*.deb")), folder], check=True)
+        shutil.copy(Path(folder, "usr/bin/promtool"), TOOLS / "bin")
+
+
+def apt_get(*arguments: str, cwd: str | None = None) -> None:
     environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    for command in (["update"], ["install", "--yes", "--no-install-recommends", *packages]):
-        subprocess.run(["apt-get", "-qq", *command], check=True, env=environment, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        ["apt-get", "-qq", *arguments], check=True, cwd=cwd, env=environment, stdout=subprocess.DEVNULL
+    )
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ class Briefing(BaseModel, frozen=True):
     description: str | None
     expires_at: datetime
     seconds_left: int
+    deadline: datetime  # the orchestrator may renew the task until then
     allow: Sequence[Allowed]
     deny: Sequence[Scope]
     rules_left_out: int
@@ -79,6 +80,7 @@ async def brief(lineup: Lineup, caller: Caller) -> Briefing:
         description=tool.description if tool else None,
         expires_at=caller.expires_at,
         seconds_left=max(0, int((caller.expires_at - datetime.now(UTC)).total_seconds())),
+        deadline=caller.deadline,
         allow=[_allowed(policy, rule, params) for rule in allows[:MOST_RULES]],
         deny=[_scope(rule, params) for rule in denies[:MOST_RULES]],
         rules_left_out=len(allows[MOST_RULES:]) + len(denies[MOST_RULES:]),

@@ -12,12 +12,11 @@ from keyhatch.config.printable import printable
 
 def as_prose(briefing: Briefing) -> str:
     purpose = f" ({briefing.description})" if briefing.description else ""
-    time_left = format_duration(timedelta(seconds=briefing.seconds_left))
     allowed = [_allowed(rule) for rule in briefing.allow] or ["nothing"]
     left_out = [f"and {briefing.rules_left_out} more rules"] if briefing.rules_left_out else []
     lines = [
         f"Your network access goes through a proxy, as the tool {briefing.tool}{purpose}.",
-        f"It ends in {time_left}.",
+        _time_left(briefing),
         *_section("You may send (* is one path segment, ** any number):", [*allowed, *left_out]),
         *_section("You may never send:", map(_scope, briefing.deny)),
         *_section("Limits:", map(_limit, briefing.limits)),
@@ -31,6 +30,15 @@ def as_prose(briefing: Briefing) -> str:
             "and, once it is approved, send the very same request again."
         )
     return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _time_left(briefing: Briefing) -> str:
+    left = timedelta(seconds=briefing.seconds_left)
+    renewable = timedelta(seconds=round((briefing.deadline - briefing.expires_at).total_seconds()))
+    if not renewable:
+        return f"It ends in {format_duration(left)}."
+    most = format_duration(left + renewable)
+    return f"It lasts {format_duration(left)} more, or up to {most} if it is renewed for you."
 
 
 def _section(title: str, items: Iterable[str]) -> Iterator[str]:
