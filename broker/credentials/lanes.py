@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-_THREADS = 32
-_FOR_EACH_CREDENTIAL = 4
+_THREADS = 64
+_FOR_EACH_CREDENTIAL = 8
 
 
 class Lanes:

@@ -9,6 +9,7 @@ import certifi
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from keyhatch.config.files.text import read_text
 from keyhatch.config.problem import Problem
 from keyhatch.config.settings.proxy import ProxySettings
 from keyhatch.config.settings.values import Endpoint
@@ -78,20 +79,36 @@ class Providers:
         what = f"{request.method} {request.url}"
         request.headers["User-Agent"] = "keyhatch"  # GitHub refuses a request without one
         request.extensions["timeout"] = httpx.Timeout(self._timeout).as_dict()
-        if other := self._settings.connect_to.get(Endpoint(request.url.host, request.url.port or 443)):
-            request.extensions["sni_hostname"] = request.url.host
-            request.url = request.url.copy_with(host=other.host, port=other.port)
         try:
-            with httpx.HTTPTransport(verify=self._trust, trust_env=False) as transport:
+            with httpx.HTTPTransport(
+                verify=self._trust, trust_env=False, proxy=self._route(request)
+            ) as transport:
                 response, body = transport.handle_request(request), b""
                 for chunk in response.iter_raw():
                     if len(body := body + chunk) > _LONGEST_ANSWER:
                         raise ProviderError(f"{what}: the answer is too long", in_doubt=True)
                 return response.status_code, body
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise ProviderError(f"{what}: cannot connect ({error})") from None
         except httpx.HTTPError as error:
             raise ProviderError(f"{what}: {type(error).__name__}", in_doubt=request.method != "GET") from None
+
+    def _route(self, request: httpx.Request) -> httpx.Proxy | None:
+        """Aims the request where `connect_to` says, or else gives the corporate proxy, if there is one."""
+        host, proxy = request.url.host, self._settings.upstream_proxy
+        if other := self._settings.connect_to.get(Endpoint(host, request.url.port or 443)):
+            request.extensions["sni_hostname"] = host
+            request.url = request.url.copy_with(host=other.host, port=other.port)
+            return None
+        port = request.url.port or 443
+        if proxy is None or any(
+            each.covers_name(host) and each.port in (None, port) for each in proxy.bypass
+        ):
+            return None
+        password = read_text(proxy.password_file).rstrip("\r\n") if proxy.password_file else ""
+        return httpx.Proxy(
+            f"http://{proxy.address}", auth=(proxy.username, password) if proxy.username else None
+        )
 
 
 def _rejected(method: str, url: str, status: int, body: bytes) -> ProviderError:

@@ -11,10 +11,11 @@ from keyhatch.broker.credentials.states import State
 from keyhatch.broker.vault.client import TaskToken, Vault
 from keyhatch.broker.vault.transport import Answer
 from keyhatch.config.credential import Credential, VaultSource, fill
+from keyhatch.config.files.text import read_text
 from keyhatch.config.problem import Problem
 from keyhatch.config.secret import Secret
 
-LONGEST_SECRET = 64 * 1024
+_LONGEST_FIELD = 64 * 1024
 _SESSION_TOKEN = "session_token"
 
 
@@ -53,10 +54,14 @@ def from_vault(vault: Vault, token: TaskToken, source: VaultSource, params: Mapp
 
 def from_this_machine(credential: Credential, params: Mapping[str, str], folder: Path) -> Obtained:
     if credential.from_file:
-        value = _read(folder / fill(credential.from_file, params))
-    elif (value := os.environ.get(credential.from_env or "", "")).strip() == "":
-        raise Problem(f"{credential.from_env} is not set in the broker's environment")
-    return Obtained({"value": Secret(value.strip())}, State.WITHDRAWN)
+        path = folder / fill(credential.from_file, params)
+        value, lack = read_text(path).strip(), f"{path} is empty"
+    else:
+        value = os.environ.get(credential.from_env or "", "").strip()
+        lack = f"{credential.from_env} is not set in the broker's environment"
+    if not value:
+        raise Problem(lack)
+    return Obtained({"value": Secret(value)}, State.WITHDRAWN)
 
 
 def require(fields: Mapping[str, Secret], names: frozenset[str]) -> dict[str, str]:
@@ -72,8 +77,8 @@ def attached_fields(credential: Credential, fields: Mapping[str, Secret]) -> dic
     if credential.inject.aws_sigv4 and _SESSION_TOKEN in fields:
         names |= {_SESSION_TOKEN}
     for name, value in require(fields, names).items():
-        if not value.isprintable() or len(value) > LONGEST_SECRET:
-            raise Problem(f"the field {name} must be one line of at most {LONGEST_SECRET} characters")
+        if not value.isprintable() or len(value) > _LONGEST_FIELD:
+            raise Problem(f"the field {name} must be one line of at most {_LONGEST_FIELD} characters")
     return {name: fields[name] for name in names}
 
 
@@ -109,17 +114,3 @@ def _filled(value: JsonValue, params: Mapping[str, str]) -> JsonValue:
     if isinstance(value, dict):
         return {key: _filled(item, params) for key, item in value.items()}
     return fill(value, params) if isinstance(value, str) else value
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(LONGEST_SECRET + 1)
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise Problem(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise Problem(f"{path} is not text") from None
-    if len(data) > LONGEST_SECRET or not text.strip():
-        raise Problem(f"{path} must hold a secret of at most {LONGEST_SECRET} bytes")
-    return text

@@ -8,17 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keyhatch.broker.vault.transport import Answer, Transport, VaultError
+from keyhatch.config.files.faults import Invalid
+from keyhatch.config.files.text import read_text
 from keyhatch.config.secret import Secret
 from keyhatch.config.settings.vault import AppRoleAuth, KubernetesAuth, TokenAuth
 
-_RETRY_PAUSE = 1.0  # a failed login is not repeated sooner: Vault locks out a role after a few
-_LONGEST_TOKEN = 64 * 1024
+_PAUSE = 1.0  # seconds before a failed login or renewal is tried again
+# Vault locks an AppRole out for its fifth failure with no quiet quarter of an hour in between, and the right
+# secret ID would then fail too.
+_PAUSES_FOR_A_REJECTED_SECRET_ID = (1.0, 10.0, 16 * 60.0)
 
 
 @dataclass(frozen=True, slots=True)
 class _Session:
     token: Secret
-    ttl: int  # as first granted; 0 if it never expires
+    ttl: int  # as first granted; 0 if it is not to be renewed
     renew_at: float
 
     @classmethod
@@ -26,25 +30,29 @@ class _Session:
         return cls(token, ttl, time.monotonic() + ttl / 2 if ttl else math.inf)
 
 
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    proof: Secret  # a new one is tried at once
+    message: str
+    rejections: int
+    until: float
+
+
 class Login:
-    """Logs in when first needed, renews at half the TTL, and logs in again when Vault says that it must."""
+    """Logs in when first needed, renews at half the TTL, and logs in again when it must."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._auth = transport.settings.auth
         self._lock = threading.Lock()
         self._session: _Session | None = None
-        self._failure: tuple[float, VaultError] | None = None
+        self._failure: _Failure | None = None
         self._unwrapped: dict[Secret, Secret] = {}  # a wrapping token can be used only once
 
     def token(self) -> Secret:
         with self._lock:
-            if isinstance(self._auth, TokenAuth) and self._session:
-                with suppress(VaultError):  # Vault Agent may be in the middle of writing it
-                    if read_token(self._auth.token_file) != self._session.token:
-                        self._session = None
-            if self._session is None:
-                self._session = self._log_in_politely()
+            if self._session is None or self._superseded(self._session):
+                self._session = self._log_in()
             return self._session.token
 
     def keep(self) -> None:
@@ -52,18 +60,12 @@ class Login:
         session = self._session
         if session is None or time.monotonic() < session.renew_at:
             return
-        self._replace(session, replace(session, renew_at=time.monotonic() + _RETRY_PAUSE))
-        try:
-            granted = self._call("auth/token/renew-self", token=session.token).token().lease_duration
-        except VaultError as error:
-            if error.status not in {400, 403}:
-                raise
-            granted = 0
-        if granted >= session.ttl / 2:
-            self._replace(session, replace(_Session.of(session.token, granted), ttl=session.ttl))
+        self._replace(session.token, replace(session, renew_at=time.monotonic() + _PAUSE))
+        if (granted := self._renew(session)) >= session.ttl / 2:
+            self._replace(session.token, replace(_Session.of(session.token, granted), ttl=session.ttl))
         else:
-            self._replace(session, None)
-            self.token()
+            with self._lock:
+                self._session = self._log_in()  # if this fails, the old token serves while it lasts
 
     def lapsed(self, token: Secret) -> bool:
         """After a 403: whether the token is dead, and not merely short of a permission. If so, forget it."""
@@ -72,7 +74,7 @@ class Login:
         except VaultError as error:
             if error.status != 403:
                 raise
-            self._replace(_Session.of(token, 0), None)
+            self._replace(token, None)
             return True
         return False
 
@@ -83,43 +85,62 @@ class Login:
                 self._call("auth/token/revoke-self", token=self._session.token)
         self._session = None
 
-    def _replace(self, old: _Session, new: _Session | None) -> None:
-        with self._lock:
-            if self._session and self._session.token == old.token:
-                self._session = new
+    def _superseded(self, session: _Session) -> bool:
+        with suppress(VaultError):  # Vault Agent may be in the middle of writing it
+            return isinstance(self._auth, TokenAuth) and self._proof() != session.token
+        return False
 
-    def _log_in_politely(self) -> _Session:
-        if self._failure and time.monotonic() < self._failure[0]:
-            raise VaultError(str(self._failure[1]))
+    def _renew(self, session: _Session) -> int:
         try:
-            return self._log_in()
+            return self._call("auth/token/renew-self", token=session.token).token().lease_duration
         except VaultError as error:
-            failure = VaultError(f"The broker cannot log in to Vault: {error}")
-            self._failure = time.monotonic() + _RETRY_PAUSE, failure
-            raise failure from None
+            if error.status not in {400, 403, 500}:  # 500 is how Vault says that the cap has been reached
+                raise
+            return 0
+
+    def _replace(self, token: Secret, session: _Session | None) -> None:
+        with self._lock:
+            if self._session and self._session.token == token:
+                self._session = session
+
+    def _proof(self) -> Secret:
+        if not isinstance(self._auth, AppRoleAuth):
+            return read_token(self._auth.token_file)
+        if self._unwrapped and not self._auth.secret_id_file.exists():
+            return next(iter(self._unwrapped))
+        return read_token(self._auth.secret_id_file)
 
     def _log_in(self) -> _Session:
-        match self._auth:
-            case TokenAuth() as auth:
-                token = read_token(auth.token_file)
-                found = self._call("auth/token/lookup-self", token=token)
-                return _Session.of(token, found.field("ttl") if found.field("renewable") else 0)
-            case AppRoleAuth() as auth:
-                body = {"role_id": auth.role_id, "secret_id": self._secret_id(auth).reveal()}
-            case KubernetesAuth() as auth:
-                body = {"role": auth.role, "jwt": read_token(auth.token_file).reveal()}
+        proof = self._proof()
+        failure = self._failure if self._failure and self._failure.proof == proof else None
+        if failure is None or time.monotonic() >= failure.until:
+            try:
+                session, self._failure = self._present(proof), None
+                return session
+            except VaultError as error:
+                self._failure = failure = self._failed(proof, error, failure.rejections if failure else 0)
+        raise VaultError(f"The broker cannot log in to Vault: {failure.message}")
+
+    def _failed(self, proof: Secret, error: VaultError, rejections: int) -> _Failure:
+        if not (isinstance(self._auth, AppRoleAuth) and error.status in {400, 403}):
+            return _Failure(proof, str(error), rejections, time.monotonic() + _PAUSE)
+        pause = _PAUSES_FOR_A_REJECTED_SECRET_ID[: rejections + 1][-1]
+        message = f"{error}. A new secret ID in {self._auth.secret_id_file} is tried at once"
+        return _Failure(proof, message, rejections + 1, time.monotonic() + pause)
+
+    def _present(self, proof: Secret) -> _Session:
+        match auth := self._auth:
+            case TokenAuth():
+                found = self._call("auth/token/lookup-self", token=proof)
+                return _Session.of(proof, found.field("ttl") if found.field("renewable") else 0)
+            case AppRoleAuth():
+                if auth.wrapped and proof not in self._unwrapped:
+                    self._unwrapped = {proof: self._unwrap(proof, auth)}
+                body = {"role_id": auth.role_id, "secret_id": self._unwrapped.get(proof, proof).reveal()}
+            case KubernetesAuth():
+                body = {"role": auth.role, "jwt": proof.reveal()}
         granted = self._call(f"auth/{auth.mount}/login", body).token()
         return _Session.of(Secret(granted.client_token), granted.lease_duration)
-
-    def _secret_id(self, auth: AppRoleAuth) -> Secret:
-        if not auth.wrapped:
-            return read_token(auth.secret_id_file)
-        if self._unwrapped and not auth.secret_id_file.exists():
-            return next(iter(self._unwrapped.values()))
-        wrapper = read_token(auth.secret_id_file)
-        if wrapper not in self._unwrapped:
-            self._unwrapped = {wrapper: self._unwrap(wrapper, auth)}
-        return self._unwrapped[wrapper]
 
     def _unwrap(self, wrapper: Secret, auth: AppRoleAuth) -> Secret:
         try:
@@ -144,10 +165,9 @@ class Login:
 
 def read_token(path: Path) -> Secret:
     try:
-        with path.open("rb") as file:
-            return parse_token(file.read(_LONGEST_TOKEN).decode("utf-8-sig", "replace"), str(path))
-    except OSError as error:
-        raise VaultError(f"cannot read {path}: {error.strerror}") from None
+        return parse_token(read_text(path), str(path))
+    except Invalid as error:
+        raise VaultError(str(error)) from None
 
 
 def parse_token(text: str, origin: str) -> Secret:

@@ -21,8 +21,8 @@ class Consul:
         self._root = str(uuid.uuid4())
 
     def __enter__(self):
-        unused = dict.fromkeys(("dns", "grpc", "grpc_tls", "serf_wan"), -1)
-        config = {
+        unused = dict.fromkeys(("dns", "grpc", "serf_wan"), -1)
+        config = {  # in the old keys, which every version reads
             "bind_addr": "127.0.0.1",
             "disable_update_check": True,
             "log_level": "warn",
@@ -34,8 +34,9 @@ class Consul:
                 "serf_lan": free_port(),
                 **unused,
             },
-            "tls": {"https": {"cert_file": self._certificate, "key_file": self._certificate}},
-            "acl": {"enabled": True, "default_policy": "deny", "tokens": {"initial_management": self._root}},
+            "cert_file": self._certificate,
+            "key_file": self._certificate,
+            "acl": {"enabled": True, "default_policy": "deny", "tokens": {"master": self._root}},
         }
         (self.folder / "consul.json").write_text(json.dumps(config))
         command = [need("consul"), "agent", "-dev", f"-config-file={self.folder / 'consul.json'}"]
@@ -65,7 +66,8 @@ class Consul:
     def tokens(self):
         """The values of those that Vault has made."""
         listed = self._call("GET", "/acl/tokens").json()
-        return [token["SecretID"] for token in listed if token["Description"].startswith("Vault")]
+        ours = [token["AccessorID"] for token in listed if token["Description"].startswith("Vault")]
+        return [self._call("GET", f"/acl/token/{accessor}").json()["SecretID"] for accessor in ours]
 
     def _call(self, method, path, body=None, *, token=None):
         return self._http.request(method, path, json=body, headers={"X-Consul-Token": token or self._root})

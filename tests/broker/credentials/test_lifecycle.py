@@ -1,4 +1,4 @@
-"""The life of a credential in one broker, against real Vault and under the policy that `vault setup` prints."""
+"""The life of a credential in one broker, against real Vault, under the policy that is printed for it."""
 
 import json
 import secrets
