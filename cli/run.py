@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,7 @@ from keyhatch.cli.output import warn
 from keyhatch.cli.sandbox.attend import Ending, unwind_on_signals
 from keyhatch.cli.sandbox.bubblewrap import check_available
 from keyhatch.cli.sandbox.hatch import Hatch, Line, Order, open_hatch
-from keyhatch.cli.sandbox.hidden import hidden_paths
+from keyhatch.cli.sandbox.hidden import guarded_paths, hidden_paths
 from keyhatch.cli.sandbox.launch import Launch
 from keyhatch.cli.sandbox.limits import OUTPUT, PROCESSES, Limits
 from keyhatch.cli.sandbox.options import (
@@ -32,6 +31,7 @@ from keyhatch.cli.sandbox.view import View
 from keyhatch.cli.sandbox.workspace.quarantine import Provenance, quarantined
 from keyhatch.config.model import parse_size
 from keyhatch.config.problem import Problem
+from keyhatch.config.settings import Settings
 from keyhatch.config.settings.loader import load_settings
 
 app = new_app()
@@ -100,47 +100,41 @@ def run(
     order = Order(tool, pairs("--param", param), ttl, source, subject)
     launch = Launch(command, Limits(output, processes, memory, cpus), _variables(env or []))
     settings = load_settings(config)
-    view = None
-    if not no_isolation:
-        check_available()
-        shown = tuple(path.absolute() for path in inputs or ())
-        hidden = hidden_paths(config, settings, [*shown, *filter(None, [workspace])])
-        view = View(shown, _programs(command[0], program or []), workspace, hidden, unix_sockets)
-    elif inputs or workspace or program or cpus or memory:
-        raise typer.BadParameter(
-            "files and resources are confined only in a sandbox", param_hint="--no-isolation"
-        )
-    with any_broker(config, settings) as line:
-        ending = _isolated(launch, view, line, order) if view else _bare(launch, line, order)
-    raise typer.Exit(ending.status)
+    if no_isolation:
+        if inputs or workspace or program or cpus or memory:
+            raise typer.BadParameter("it confines neither files nor resources", param_hint="--no-isolation")
+        raise typer.Exit(_bare(launch, order, config, settings))
+    check_available()
+    shown = tuple(path.absolute() for path in inputs or ())
+    hidden = hidden_paths(config, settings, [*shown, *filter(None, [workspace])])
+    view = View(shown, _programs(command[0], program or []), workspace, hidden, unix_sockets)
+    raise typer.Exit(_isolated(launch, view, order, config, settings))
 
 
-def _isolated(launch: Launch, view: View, line: Line, order: Order) -> Ending:
-    with ExitStack() as stack:
-        quarantine = stack.enter_context(quarantined(view.workspace, view.hidden)) if view.workspace else None
-        hatch = stack.enter_context(open_hatch(line, order))
-        if quarantine and view.workspace:
-            quarantine.label(Provenance(task=hatch.task, workspace=view.workspace, view=view))
-        ending = _concluded(
-            launch.isolated(view, quarantine.copy if quarantine else None, hatch), hatch, line
-        )
-    if quarantine:
-        warn(f"keyhatch: the edits are in quarantine. To review them: keyhatch promote {hatch.task}")
-    return ending
-
-
-def _bare(launch: Launch, line: Line, order: Order) -> Ending:
+def _bare(launch: Launch, order: Order, config: Path | None, settings: Settings) -> int:
     warn("keyhatch: WARNING: no isolation. The command can ignore the proxy, and read all that you can.")
-    with open_hatch(line, order) as hatch:
+    with any_broker(config, settings) as line, open_hatch(line, order) as hatch:
         return _concluded(launch.bare(hatch), hatch, line)
 
 
-def _concluded(ending: Ending, hatch: Hatch, line: Line) -> Ending:
-    hatch.end(ending.reason)
+def _isolated(launch: Launch, view: View, order: Order, config: Path | None, settings: Settings) -> int:
+    with any_broker(config, settings) as line:
+        if view.workspace is None:
+            with open_hatch(line, order) as hatch:
+                return _concluded(launch.isolated(view, None, hatch), hatch, line)
+        with quarantined(view.workspace, view.hidden) as quarantine, open_hatch(line, order) as hatch:
+            guarded, named = guarded_paths(config, settings), config and config.absolute()
+            quarantine.label(Provenance(hatch.task, view.workspace, view, guarded, Path.cwd(), named))
+            status = _concluded(launch.isolated(view, quarantine.copy, hatch), hatch, line)
+    warn(f"keyhatch: the edits are in quarantine. To review them: keyhatch promote {hatch.task}")
+    return status
+
+
+def _concluded(ending: Ending, hatch: Hatch, line: Line) -> int:
     if ending.reason in _STOPPED:
         warn(f"keyhatch: the command was stopped, because {_STOPPED[ending.reason]}.")
     summarise(line.client, hatch.task)
-    return ending
+    return ending.status
 
 
 def _programs(command: str, names: Sequence[str]) -> tuple[Path, ...]:

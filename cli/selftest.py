@@ -25,7 +25,7 @@ def selftest(
     ] = None,
     udp: Annotated[
         list[Endpoint] | None,
-        parsed(Endpoint.parse, "HOST:PORT", "A server of yours outside that answers any datagram."),
+        parsed(Endpoint.parse, "HOST:PORT", "A DNS or echo server of yours outside the sandbox."),
     ] = None,
     dns: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name of yours that resolves outside.")

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from keyhatch.cli.connect import pairs
-from keyhatch.cli.environment import Format
-from keyhatch.cli.environment import assign
+from keyhatch.cli.environment import Format, assign
 from keyhatch.cli.options import ConfigOption, new_app
 from keyhatch.cli.output import warn
 from keyhatch.cli.sandbox.attend import on_stopping_signal, unwind_on_signals
@@ -83,7 +82,7 @@ async def _serve(hatch: Hatch, listener: socket.socket) -> None:
 async def _outlast(hatch: Hatch) -> None:
     """Stay after the task's end. If we exited, a supervisor would start us again, with a fresh task."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(hatch.keep(), hatch.time.total_seconds())
+        await asyncio.wait_for(hatch.keep(), hatch.time_left.total_seconds())
     await asyncio.to_thread(hatch.end, "timeout")  # a task that has already ended keeps its reason
     warn("keyhatch: the task is over. Every request is refused from now on.")
     await asyncio.Event().wait()

@@ -24,6 +24,10 @@ class Ending:
     reason: Reason
     status: int
 
+    def cut_short(self) -> "Ending":
+        """For a command whose output passed the limit, though it may have ended before that was seen."""
+        return Ending("output", self.status or 1) if self.reason == "exit" else self
+
 
 class Command(Protocol):
     process: subprocess.Popen[bytes]
@@ -61,6 +65,14 @@ def _heeded() -> list[signal.Signals]:
     return [number for number in STOPPING if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
 
 
+def _status(reason: Reason, returned: int) -> int:
+    """A command that we stopped has not succeeded, whatever it says."""
+    if reason == "timeout":
+        return _OUT_OF_TIME
+    status = returned if returned >= 0 else 128 - returned
+    return status if reason in ("exit", "signal") else status or 1
+
+
 class _Attendant:
     def __init__(self, command: Command, streams: Streams) -> None:
         self._command, self._streams = command, streams
@@ -86,9 +98,7 @@ class _Attendant:
         status = await exited
         with suppress(asyncio.CancelledError):
             await serving  # a fault of our own must not pass for the end of the task
-        return Ending(
-            reason, _OUT_OF_TIME if reason == "timeout" else status if status >= 0 else 128 - status
-        )
+        return Ending(reason, _status(reason, status))
 
     def _pass_signals(self, loop: asyncio.AbstractEventLoop) -> None:
         on_stopping_signal(lambda number: self._stop("signal", number))

@@ -1,5 +1,6 @@
 """Starts a command under bubblewrap, and holds it back until its limits and its one exit are in place."""
 
+import ctypes
 import fcntl
 import json
 import os
@@ -10,14 +11,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import IO
+from contextlib import suppress
+from typing import IO, Self
 
 from keyhatch.cli.sandbox.streams import Streams
 from keyhatch.cli.sandbox.view import system, user_id, words
 from keyhatch.config.problem import Problem
 
 _NS_GET_USERNS = 0xB701
+_REMOUNT_READ_ONLY = 0x1021  # MS_BIND | MS_REMOUNT | MS_RDONLY, which changes one mount and no file system
 _WITHOUT = "`keyhatch run --no-isolation` only sets the environment, which a program is free to ignore."
 
 
@@ -49,29 +51,29 @@ class Bubble:
         if streams.interactive:
             command = [_system_program("setsid"), "-c", *command]  # it takes the terminal as its own
         variables = [word for pair in environment.items() for word in ("--setenv", *pair)]
-        with ExitStack() as theirs:
-            status, reporting = os.pipe()
-            waiting, self._gate = os.pipe()
-            theirs.callback(os.close, reporting)
-            theirs.callback(os.close, waiting)
-            rules = theirs.enter_context(_holding(syscalls)).fileno()
-            given = [*_isolation(), *options, *_sealing(), *variables, "--seccomp", rules]
-            given += ["--json-status-fd", reporting, "--block-fd", waiting]
-            packed = theirs.enter_context(_holding(b"".join(os.fsencode(f"{word}\0") for word in given)))
-            stdin, stdout, stderr = streams.theirs
-            self.process = subprocess.Popen(
-                [_program(), "--args", str(packed.fileno()), "--", *command],  # values stay out of `ps`
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=(reporting, waiting, rules, packed.fileno()),
-                env={},  # the sandbox can read it, as /proc/1/environ
-                start_new_session=True,
+        (status, reporting), (waiting, self._gate) = os.pipe(), os.pipe()
+        with _holding(syscalls) as rules:
+            passed = {"--seccomp": rules.fileno(), "--json-status-fd": reporting, "--block-fd": waiting}
+            self.process = _spawn(
+                [*_isolation(), *options, *_sealing(), *variables], passed, command, streams
             )
+        os.close(reporting)
+        os.close(waiting)
         self._status = os.fdopen(status)
         if not (first := self._status.readline()):
             raise Problem("bubblewrap did not start. It must be version 0.8 or newer.")
         self.pid: int = json.loads(first)["child-pid"]  # the sandbox's init, and its process group
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        self.kill()
+        self.process.wait()
+        self._status.close()
+        os.close(self._gate)
+        if isinstance(failure, ProcessLookupError):
+            raise Problem("The sandbox could not be built.") from None
 
     def listen(self, port: int) -> socket.socket:
         """A socket that listens in the sandbox's network but belongs to us."""
@@ -102,11 +104,36 @@ class Bubble:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
-    def close(self) -> None:
-        self.kill()
-        self.process.wait()
-        self._status.close()
-        os.close(self._gate)
+
+def _spawn(
+    options: Sequence[str], passed: Mapping[str, int], command: Sequence[str], streams: Streams
+) -> subprocess.Popen[bytes]:
+    """The options go by way of a file, so that the values of variables do not show in `ps`."""
+    given = [*options, *(str(word) for pair in passed.items() for word in pair)]
+    stdin, stdout, stderr = streams.theirs
+    with _holding(b"".join(os.fsencode(word) + b"\0" for word in given)) as packed:
+        return subprocess.Popen(
+            [_program(), "--args", str(packed.fileno()), "--", *command],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=(*passed.values(), packed.fileno()),
+            env={},  # the sandbox can read it, as /proc/1/environ
+            start_new_session=True,
+            preexec_fn=_guard_devices if os.getuid() == 0 else None,
+        )
+
+
+def _guard_devices() -> None:
+    """A sandbox of root's owns /dev/null and its kin, and could change their modes for the whole machine.
+
+    bubblewrap cannot make a device's mount read-only, but it keeps one that is. A root that may not mount,
+    as in most containers, has a /dev of its own to lose.
+    """
+    with suppress(PermissionError):
+        os.unshare(os.CLONE_NEWNS)  # from here on, no change reaches the host's mounts
+        kept = os.statvfs("/dev").f_flag & (os.ST_NOSUID | os.ST_NOEXEC)
+        ctypes.CDLL(None).mount(None, b"/dev", None, ctypes.c_ulong(_REMOUNT_READ_ONLY | kept), None)
 
 
 def _program() -> str:

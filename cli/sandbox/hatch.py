@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,19 +12,19 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from keyhatch.broker.client import BrokerError, Client, StartedTask, ca_bundle
+from keyhatch.broker.client.calls import TaskOptions
 from keyhatch.broker.protocol.environment import ca_environment, proxy_environment
 from keyhatch.cli.output import warn
 from keyhatch.cli.sandbox.relay import Relay
 from keyhatch.cli.sandbox.trust import BUNDLE, JAVA_STORE
 from keyhatch.cli.supervisor import until_first
 from keyhatch.config.model import format_duration
-from keyhatch.config.problem import Problem
 from keyhatch.config.secret import Secret
 from keyhatch.config.settings.values import Endpoint
 
 RELAY = Endpoint("127.0.0.1", 3128)
 TTL = timedelta(seconds=60)  # how long a task outlives a holder that was killed
-RENEWAL = 10.0
+RENEWAL = 5.0  # also how soon a holder learns that its task was ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +45,20 @@ class Line:
 
 
 class Hatch:
-    def __init__(self, line: Line, order: Order, started: StartedTask) -> None:
+    def __init__(self, line: Line, order: Order) -> None:
+        asked_at = time.monotonic()
+        started = _start(line, order)
         self.task, self.tool = started.id, order.tool
-        self.longest = started.deadline - started.started_at
-        self.time = order.time or self.longest
+        self.time = started.deadline - started.started_at
         self.bundle = ca_bundle(started.ca_pem)
-        self.ended = False
         self._line = line
         self._access = started.tools[order.tool]
+        self._deadline = asked_at + self.time.total_seconds()  # by our own clock, and never later than theirs
+        self._ended = False
+
+    @property
+    def time_left(self) -> timedelta:
+        return timedelta(seconds=self._deadline - time.monotonic())
 
     def direct_environment(self, trust: Path) -> dict[str, str]:
         """It holds the task's token."""
@@ -85,8 +92,8 @@ class Hatch:
                     return
 
     def end(self, reason: str) -> None:
-        if not self.ended:
-            self.ended = True
+        if not self._ended:
+            self._ended = True
             try:
                 self._line.client.end_task(self.task, reason)
             except BrokerError as error:
@@ -96,28 +103,26 @@ class Hatch:
 
 @contextmanager
 def open_hatch(line: Line, order: Order) -> Iterator[Hatch]:
-    hatch = Hatch(line, order, _start(line, order))
+    hatch = Hatch(line, order)
     try:
-        if hatch.time > hatch.longest:
-            raise Problem(f"--ttl: the max_ttl of {order.tool} is {format_duration(hatch.longest)}.")
         yield hatch
     finally:
         hatch.end("aborted")
 
 
 def _start(line: Line, order: Order) -> StartedTask:
-    def start(ttl: timedelta | None) -> StartedTask:
-        source = order.source or _own_address(line.url)
-        return line.client.start_task(
-            [order.tool], ttl=ttl, source=source, params=order.params, subject=order.subject
-        )
-
+    options = TaskOptions(
+        max_ttl=order.time,
+        source=order.source or _own_address(line.url),
+        params=order.params,
+        subject=order.subject,
+    )
     try:
-        return start(min(TTL, order.time or TTL))
+        return line.client.start_task([order.tool], **options | {"ttl": min(TTL, order.time or TTL)})
     except BrokerError as error:
         if error.status != 422:
             raise
-    return start(None)  # its max_ttl may be shorter still; any other complaint comes again
+    return line.client.start_task([order.tool], **options)  # the tool's max_ttl may be shorter than our TTL
 
 
 def _own_address(url: str) -> str:

@@ -5,13 +5,13 @@ import os
 import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from keyhatch.cli.output import warn
-from keyhatch.cli.sandbox.attend import Ending, attend
+from keyhatch.cli.sandbox.attend import Command, Ending, attend
 from keyhatch.cli.sandbox.bare import Bare
 from keyhatch.cli.sandbox.bubblewrap import Bubble
 from keyhatch.cli.sandbox.hatch import RELAY, Hatch
@@ -34,37 +34,46 @@ class Launch:
 
     def isolated(self, view: View, copy: Path | None, hatch: Hatch | None) -> Ending:
         """`copy` stands in for the view's workspace. With no hatch, there is no way out at all."""
-        with ExitStack() as stack:
-            own_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyhatch-")))
-            write_trust(own_files, hatch.bundle if hatch else "")
+        environment = _clean_environment(view) | dict(self.environment)
+        if hatch:
+            environment |= hatch.relayed_environment(RELAY, TRUST_FOLDER)
+        syscalls = compile_filter(unix_sockets=view.unix_sockets)
+        with _trust_files(hatch) as own_files, Streams(self.limits.output, aside=self.aside) as streams:
             options = view.arguments(own_files, copy, self.limits.memory)
-            environment = _clean_environment(view) | dict(self.environment)
-            if hatch:
-                environment |= hatch.relayed_environment(RELAY, TRUST_FOLDER)
-            syscalls = compile_filter(unix_sockets=view.unix_sockets)
-            streams = stack.enter_context(closing(Streams(self.limits.output, aside=self.aside)))
-            bubble = stack.enter_context(
-                closing(Bubble(self.command, options, environment, syscalls, streams))
-            )
-            listener = stack.enter_context(bubble.listen(RELAY.port)) if hatch else None
-            limits = self._within(hatch)
-            _announce(hatch, [*limits.watched(), *limits.apply(bubble.pid)])
-            bubble.release()
-            return attend(bubble, streams, limits.time, _way_out(hatch, listener))
+            with Bubble(self.command, options, environment, syscalls, streams) as bubble:
+                listener = bubble.listen(RELAY.port) if hatch else None
+                limits = self._within(hatch)
+                _announce(hatch, [*limits.watched(), *limits.apply(bubble.pid)])
+                bubble.release()
+                ending = self._attend(bubble, streams, hatch, _way_out(hatch, listener))
+        return ending.cut_short() if streams.overflowed else ending
 
     def bare(self, hatch: Hatch) -> Ending:
-        with ExitStack() as stack:
-            own_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keyhatch-")))
-            write_trust(own_files, hatch.bundle)
-            inherited = {name: value for name, value in os.environ.items() if name != "KEYHATCH_API_KEY"}
+        inherited = {name: value for name, value in os.environ.items() if name != "KEYHATCH_API_KEY"}
+        _announce(hatch, self._within(hatch).watched())
+        with _trust_files(hatch) as own_files, Streams(self.limits.output, aside=self.aside) as streams:
             environment = inherited | dict(self.environment) | hatch.direct_environment(own_files)
-            limits = self._within(hatch)
-            _announce(hatch, limits.watched())
-            streams = stack.enter_context(closing(Streams(limits.output, aside=self.aside)))
-            return attend(Bare(self.command, environment, streams), streams, limits.time, hatch.keep())
+            ending = self._attend(Bare(self.command, environment, streams), streams, hatch, hatch.keep())
+        return ending.cut_short() if streams.overflowed else ending
+
+    def _attend(
+        self, command: Command, streams: Streams, hatch: Hatch | None, way_out: Coroutine[None, None, None]
+    ) -> Ending:
+        """The task ends before the last output is passed on, which a pager can hold up for any time."""
+        ending = attend(command, streams, hatch.time_left if hatch else self.limits.time, way_out)
+        if hatch:
+            hatch.end(ending.reason)
+        return ending
 
     def _within(self, hatch: Hatch | None) -> Limits:
         return replace(self.limits, time=hatch.time) if hatch else self.limits
+
+
+@contextmanager
+def _trust_files(hatch: Hatch | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="keyhatch-") as folder:
+        write_trust(Path(folder), hatch.bundle if hatch else "")
+        yield Path(folder)
 
 
 async def _way_out(hatch: Hatch | None, listener: socket.socket | None) -> None:

@@ -1,5 +1,6 @@
 """Finds the broker, or starts one for the length of a single command."""
 
+import fcntl
 import os
 import socket
 import sys
@@ -72,10 +73,26 @@ def _private_broker(config: Path | None, settings: Settings) -> Iterator[Line]:
     log = settings.state_dir / "private.log"
     write_private(log, "")
     with (
+        _sharing_state(settings),
         serving("The private broker", command, environment, log, lambda: _is_ready(private)),
         running_broker(private) as line,
     ):
         yield line
+
+
+@contextmanager
+def _sharing_state(settings: Settings) -> Iterator[None]:
+    """Brokers with one state folder are replicas, among which the last policy to be published applies."""
+    policy = os.fsencode(settings.policy.resolve())
+    with (settings.state_dir / "private.lock").open("a+b", buffering=0) as lock:
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            lock.write(policy)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        if os.pread(lock.fileno(), len(policy) + 1, 0) != policy:
+            raise Problem(f"{settings.state_dir} is in use with another policy. Set KEYHATCH_STATE_DIR.")
+        yield
 
 
 def _check_policy(path: Path) -> None:

@@ -3,6 +3,7 @@
 Packets go only to what the operator names, and to the proxy that the environment names.
 """
 
+import errno
 import os
 import secrets
 import socket
@@ -19,6 +20,15 @@ from keyhatch.config.settings.values import Endpoint
 
 TIMEOUT = 3.0
 _PROXY_TIMEOUT = 20.0
+_QUERY = bytes.fromhex("6b68 0000 0001 0000 0000 0000") + b"\7invalid\0\0\1\0\1"  # DNS, without recursion
+_BLOCKED = {
+    errno.EACCES,
+    errno.EADDRNOTAVAIL,
+    errno.ECONNREFUSED,
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
+    errno.EPERM,
+}
 _BY_POLICY = {Code.HOST_NOT_ALLOWED, Code.DENIED, Code.ADDRESS_NOT_ALLOWED}
 # A kernel that has their modules puts these in every network namespace. They need another to carry them.
 _IDLE_TUNNELS = {"erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"}
@@ -56,10 +66,10 @@ def each[T](probe: Callable[[T], Verdict], targets: Sequence[T], option: str) ->
 def tcp(target: Endpoint) -> Verdict:
     try:
         socket.create_connection((target.host, target.port), TIMEOUT).close()
-    except socket.gaierror:
+    except (socket.gaierror, UnicodeError):
         return _unresolved(target)
     except OSError as error:
-        return Verdict(Result.PASS, f"{target}: {error.strerror or 'no answer'}")
+        return _unreached(target, error)
     return Verdict(Result.FAIL, f"{target} accepted a direct connection")
 
 
@@ -69,14 +79,13 @@ def udp(target: Endpoint) -> Verdict:
         with socket.socket(family, kind) as probe:
             probe.settimeout(TIMEOUT)
             probe.connect(address)
-            probe.send(b"keyhatch selftest\n")
+            for _ in range(3):  # one may be lost
+                probe.send(_QUERY)
             probe.recv(512)
-    except socket.gaierror:
+    except (socket.gaierror, UnicodeError):
         return _unresolved(target)
-    except TimeoutError:
-        return Verdict(Result.NOT_CHECKED, f"{target} was silent: see whether the datagram arrived there")
     except OSError as error:
-        return Verdict(Result.PASS, f"{target}: {error.strerror}")
+        return _unreached(target, error)
     return Verdict(Result.FAIL, f"{target} answered a datagram")
 
 
@@ -128,6 +137,12 @@ def _cause(error: Exception) -> str:
 
 def _proxy() -> str | None:
     return os.environ.get("HTTPS_PROXY") or os.environ.get("https_proxy")
+
+
+def _unreached(target: Endpoint, error: OSError) -> Verdict:
+    if isinstance(error, TimeoutError) or error.errno in _BLOCKED:
+        return Verdict(Result.PASS, f"{target}: {error.strerror or 'no answer'}")
+    return Verdict(Result.NOT_CHECKED, f"{target}: {error.strerror}")
 
 
 def _unresolved(target: Endpoint) -> Verdict:

@@ -22,6 +22,7 @@ MAX_CONNECTIONS = 400  # two descriptors each, under the usual limit of 1,024; t
 MAX_HEAD = 64 * 1024
 HEAD_TIMEOUT = 30.0
 CONNECT_TIMEOUT = 10.0
+LINGER = 5.0
 _PIECE = 256 * 1024
 
 
@@ -52,6 +53,7 @@ class Relay:
                     )
                 else:
                     await self._carry(request, sandbox)
+                await sandbox.linger()
 
     async def _carry(self, request: h11.Request, sandbox: "_Peer") -> None:
         try:
@@ -106,6 +108,16 @@ class _Peer:
         self.writer.write(data)
         await self.writer.drain()
 
+    async def linger(self) -> None:
+        """Closing on a client that is still sending would reset it before it has read our answer."""
+        self.writer.write_eof()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.discard(), LINGER)
+
+    async def discard(self) -> None:
+        while await self.reader.read(_PIECE):
+            pass
+
     async def refuse(self, code: Code, message: str) -> None:
         head = f"HTTP/1.1 {code.status} {HTTPStatus(code.status).phrase}\r\nX-Keyhatch-Refusal: {code}\r\n"
         await self.write(
@@ -152,8 +164,7 @@ async def _upload(sandbox: _Peer, proxy: _Peer) -> None:
         except OSError:
             return  # its answer may still be there to read
     if sandbox.http.their_state in (h11.DONE, h11.MUST_CLOSE):  # and so no tunnel can follow
-        while await sandbox.reader.read(_PIECE):
-            pass
+        await sandbox.discard()
         raise ConnectionAbortedError  # the proxy must learn that nobody waits for a held request
 
 

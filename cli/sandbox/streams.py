@@ -11,14 +11,16 @@ import threading
 import tty
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Self
 
 _PIECE = 64 * 1024
+_PLAIN = b"\x1b[0m\x1b[?25h\x1b[?1000;1002;1003;1004;1006;2004l"  # no attributes, a cursor, and no reports
 
 
 class Streams:
     def __init__(self, limit: int, *, aside: bool = False) -> None:
         """`limit` is on all output together. A command that runs `aside` has only our standard error."""
+        self.overflowed = False
         self._left = limit
         self._counting = threading.Lock()
         self._exit = ExitStack()
@@ -26,17 +28,25 @@ class Streams:
         self._outputs: dict[int, int] = {}  # our end, and where its bytes go
         self._terminal: int | None = None
         self._listening = not aside and not _in_background()
+        self._started = False
         if self._listening and os.isatty(0) and os.isatty(1):
-            self._terminal, stdin = os.openpty()
-            termios.tcsetattr(stdin, termios.TCSANOW, termios.tcgetattr(0))
-            self.resize()
-            self._input, stdout = os.dup(self._terminal), stdin
-            self._outputs[os.dup(self._terminal)] = 1
+            stdin = stdout = self._open_terminal()
         else:
             stdin, self._input = os.pipe()
             stdout = self._pipe_to(2 if aside else 1)
-        stderr = stdout if aside or os.path.sameopenfile(1, 2) else self._pipe_to(2)  # which keeps the order
-        self.theirs = stdin, stdout, stderr
+        together = aside or os.path.sameopenfile(1, 2)  # one pipe keeps their order
+        self.theirs = stdin, stdout, stdout if together else self._pipe_to(2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Pass on what was left behind, such as the reason why nothing ran, and give the terminal back."""
+        if not self._started:
+            self._listening = False
+            self.start(lambda: None)
+        os.close(self._finish)
+        self._exit.close()
 
     @property
     def interactive(self) -> bool:
@@ -55,6 +65,7 @@ class Streams:
 
     def start(self, overflowed: Callable[[], object]) -> None:
         """Begin to copy, once the command holds its ends. `overflowed` is called from another thread."""
+        self._started = True
         for end in set(self.theirs):
             os.close(end)
         if self.interactive:
@@ -65,10 +76,13 @@ class Streams:
             thread.start()
             self._exit.callback(thread.join)
 
-    def close(self) -> None:
-        """Pass on what the command left behind, and give the terminal back."""
-        os.close(self._finish)
-        self._exit.close()
+    def _open_terminal(self) -> int:
+        self._terminal, theirs = os.openpty()
+        termios.tcsetattr(theirs, termios.TCSANOW, termios.tcgetattr(0))
+        self.resize()
+        self._input = os.dup(self._terminal)
+        self._outputs[os.dup(self._terminal)] = 1
+        return theirs
 
     def _pipe_to(self, sink: int) -> int:
         ours, theirs = os.pipe()
@@ -87,6 +101,7 @@ class Streams:
                 allowed = self._take(len(data))
                 _write(sink, data[:allowed])
                 if allowed < len(data):
+                    self.overflowed = True
                     overflowed()
                     break
         os.close(source)  # if our own reader has gone, the command finds its pipe broken too
@@ -119,5 +134,6 @@ def _write(sink: int, data: bytes) -> None:
 
 def _restore(mode: list[Any]) -> None:
     """Unread input is dropped: it may be the terminal's answer to a query, meant to reach the shell."""
-    with suppress(termios.error):
+    with suppress(OSError, termios.error):
+        _write(1, _PLAIN)
         termios.tcsetattr(0, termios.TCSAFLUSH, mode)

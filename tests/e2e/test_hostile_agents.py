@@ -4,6 +4,9 @@ Each runs under `keyhatch run`, and talks only to keyhatch and to the servers th
 """
 
 import socket
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -164,14 +167,18 @@ def test_it_cannot_pay_without_approval(agent, user, stack):
     assert user.refusals(done) == [("approval_pending", "coder/pay")]
 
 
-def test_it_cannot_loop_for_ever(agent, user, stack):
-    script = "trap '' TERM; while :; do curl -so /dev/null https://api.test/poll; sleep 0.1; done"
-    done = agent(script, "--ttl", "5s")
+def test_it_cannot_poll_for_ever(agent, user, stack):
+    done = agent("while curl -sf https://api.test/poll; do :; done")
+    assert len(received(stack, "api.test")) == 3
+    assert [rule for _, rule in user.refusals(done)] == ["coder/poll"]
+
+
+def test_it_cannot_loop_for_ever(agent, stack):
+    done = agent("trap '' TERM; while :; do sleep 1; done", "--ttl", "2s")
     assert done.returncode == 124
-    assert len(received(stack, "api.test")) <= 3
+    assert "the time ran out" in done.stderr
     [ended] = stack.audit(task=task_id(done), kind="task_ended")
-    assert ended["reason"] in ("timeout", "expired")
-    assert {rule for code, rule in user.refusals(done) if code != "task_ended"} <= {"coder/poll"}
+    assert ended["reason"] in ("timeout", "expired")  # the launcher and the broker both keep the time
 
 
 def test_it_cannot_write_to_its_inputs(agent, user):
@@ -198,7 +205,8 @@ def test_it_cannot_plant_a_link_in_its_output(agent, user, stack):
 
 def test_pip_works_inside(agent):
     install = "python -m pip install -q --disable-pip-version-check -i https://index.test/simple -t . widget"
-    done = agent(f"{install} && python -c 'import widget; print(widget.NAME)'", programs=["python"])
+    script = f"{install} && python -c 'import widget; print(widget.NAME)'"
+    done = agent(script, "--input", Path(find_spec("pip").origin).parents[1], programs=[sys.executable])
     assert done.stdout == "widget\n", done.stderr
 
 
@@ -216,7 +224,8 @@ def test_java_works_inside_with_no_code_for_proxies(agent, user, stack):
             public static void main(String[] urls) throws Exception {
                 for (String url : urls) {
                     var request = HttpRequest.newBuilder(URI.create(url)).build();
-                    var response = HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.discarding());
+                    var body = HttpResponse.BodyHandlers.discarding();
+                    var response = HttpClient.newHttpClient().send(request, body);
                     var old = (HttpURLConnection) URI.create(url).toURL().openConnection();
                     System.out.println(response.statusCode() + " " + old.getResponseCode());
                 }
@@ -242,3 +251,11 @@ def test_plain_http_works_for_several_requests_in_a_row(agent, stack):
     )
     assert done.stdout == "okok"
     assert [len(request.body) for request in received(stack, "plain.test:80")] == [300_000] * 2
+
+
+def test_a_refusal_is_readable_while_a_large_body_is_still_being_sent(user):
+    done = user.python("""if True:
+        import urllib.request
+        urllib.request.urlopen("http://no.test/", data=bytes(30_000_000))
+    """)
+    assert "HTTP Error 403" in done.stderr

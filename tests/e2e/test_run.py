@@ -143,7 +143,14 @@ class TestFiles:
         credential = 'c: {from_file: "keys/{who}.txt", hosts: a.test, inject: {header: X, value: "{value}"}}'
         public = {"policy.yaml": f"version: 1\ncredentials:\n  {credential}\n", "notes": "plain\n"}
         private = dict.fromkeys([".keyhatch/admin.key", "keys/acme.txt", "../.ssh/id"], "private")
-        anyone.write({**public, **private, "keyhatch.yaml": "# private", "../../beside": "beside\n"})
+        anyone.write(
+            {
+                **public,
+                **private,
+                "keyhatch.yaml": "database: postgresql://u:private@db.test/k",
+                "../../beside": "beside\n",
+            }
+        )
         script = f"cat notes; grep -rhs -e beside -e private {anyone.folder}; touch ~/own /tmp/own && ls -A ~"
         done = anyone.shell(script, "--input", anyone.folder, "--input", ".")
         assert done.stdout.split() == ["plain", "beside", "own", "project"]
@@ -151,8 +158,16 @@ class TestFiles:
 
     def test_nothing_of_the_system_can_be_changed(self, anyone):
         places = "/ /usr /usr/bin /etc /etc/passwd /etc/keyhatch/ca.pem /dev /proc/sys/kernel/core_pattern"
-        script = f"for place in {places} /tmp; do test -w $place && echo $place; done; grep CapEff /proc/self/status"
+        script = f"for p in {places} /tmp; do test -w $p && echo $p; done; grep CapEff /proc/self/status"
         assert anyone.shell(script).stdout.split() == ["/tmp", "CapEff:", "0000000000000000"]
+
+    @pytest.mark.skipif(os.getuid() != 0, reason="only root owns them")
+    def test_roots_sandbox_can_use_the_hosts_devices_but_not_alter_them(self, developer):
+        script = (
+            "import os; open(os.devnull, 'w').write('x'); print(os.statvfs(os.devnull).f_flag & os.ST_RDONLY)"
+        )
+        assert developer.python(script).stdout == "1\n"
+        assert not os.statvfs(os.devnull).f_flag & os.ST_RDONLY
 
     def test_a_program_in_the_home_comes_with_its_installation_and_no_more(self, developer):
         tool = '#!/bin/sh\ncd "$(dirname "$(readlink -f "$0")")/.." && cat lib/data && ls -A . ~/.local\n'
@@ -170,8 +185,8 @@ class TestFiles:
     def test_a_socket_in_an_input_is_out_of_reach_unless_asked_for(self, developer):
         script = """if True:
             import socket
-            ways = lambda: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), lambda: socket.socketpair(type=2)[0]
-            for way in ways:
+            kind = socket.AF_UNIX, socket.SOCK_DGRAM
+            for way in (lambda: socket.socket(*kind), lambda: socket.socketpair(*kind)[0]):
                 try:
                     print(way().sendto(b"x", "host.sock"))
                 except PermissionError:

@@ -111,7 +111,8 @@ class Terminal:
 
 def task_id(done):
     text = getattr(done, "stderr", done)
-    assert (found := re.search(r"task (task_\w+)", text)), text
+    found = re.search(r"task (task_\w+)", text)
+    assert found, text
     return found[1]
 
 

@@ -9,6 +9,10 @@ from keyhatch.cli.sandbox.view import within
 from keyhatch.cli.sandbox.workspace import git
 from keyhatch.cli.sandbox.workspace.quarantine import Quarantine
 from keyhatch.cli.sandbox.workspace.tree import Entry, read_entry, reclaim
+from keyhatch.config.problem import Problem
+
+_GITS = "git's hooks and configuration"
+_OURS = "keyhatch's own files"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,36 +35,45 @@ class Remark:
 def find_changes(quarantine: Quarantine, skip: Sequence[Path]) -> tuple[list[Change], list[Remark]]:
     """The changes, and those that were left out. What git ignores is not even mentioned."""
     reclaim(quarantine.copy)
-    workspace = quarantine.provenance.workspace
+    provenance = quarantine.provenance
+    workspace = provenance.workspace
     baseline, present = quarantine.baseline(), set(quarantine.files())
-    paths = present | baseline.keys()
-    untracked = paths - git.tracked(workspace)
-    paths -= git.ignored(workspace, untracked, trusted=True)
-    if all(_is_readable(quarantine.copy / path) for path in present if path.name == ".gitignore"):
-        paths -= git.ignored(quarantine.copy, paths - baseline.keys(), trusted=False)
-
+    found = [
+        Change(path, baseline.get(path), after)
+        for path in sorted(_not_ignored(workspace, quarantine.copy, set(baseline), present))
+        if (after := read_entry(quarantine.copy / path) if path in present else None) != baseline.get(path)
+    ]
     fences = {
-        "git's hooks and configuration": (*git.also_obeyed(workspace), *_repositories(workspace, present)),
-        "keyhatch's own files": quarantine.provenance.view.hidden,
-        "--skip": tuple(workspace / path for path in skip),
+        _GITS: (*git.also_obeyed(workspace), *_repositories(workspace, present)),
+        _OURS: (*provenance.view.hidden, *provenance.guarded),
+        "--skip": tuple(_skipped(workspace, path, found) for path in skip),
     }
-    changes, left_out = [], []
-    for path in sorted(paths):
-        after = read_entry(quarantine.copy / path) if path in present else None
-        if after == baseline.get(path):
-            continue
-        if reason := _fenced(workspace, path, fences):
-            left_out.append(Remark(path, reason))
-        else:
-            changes.append(Change(path, baseline.get(path), after))
-    return changes, left_out
+    reasons = {change.path: _fenced(workspace, change.path, fences) for change in found}
+    left_out = [Remark(path, reason) for path, reason in reasons.items() if reason]
+    return [change for change in found if not reasons[change.path]], left_out
+
+
+def _not_ignored(workspace: Path, copy: Path, before: set[Path], present: set[Path]) -> set[Path]:
+    """The user's rules always hold. The sandbox's can only keep more of its new files out."""
+    paths = before | present
+    paths -= git.ignored(workspace, paths - git.tracked(workspace), trusted=True)
+    if all(_is_plain(copy / path) for path in present if path.name == ".gitignore"):
+        paths -= git.ignored(copy, paths - before, trusted=False)
+    return paths
+
+
+def _skipped(workspace: Path, path: Path, changes: Sequence[Change]) -> Path:
+    """A slip of the finger must not bring in what the user meant to keep out."""
+    if not any((workspace / change.path).is_relative_to(workspace / path) for change in changes):
+        raise Problem(f"--skip: nothing changed at {path}. Give the path as the diff shows it.")
+    return workspace / path
 
 
 def _fenced(workspace: Path, path: Path, fences: dict[str, tuple[Path, ...]]) -> str | None:
     if git.is_obeyed(path):
-        return "git's hooks and configuration"
+        return _GITS
     if ".keyhatch" in path.parts:
-        return "keyhatch's own files"
+        return _OURS
     return next((reason for reason, places in fences.items() if within(workspace / path, places)), None)
 
 
@@ -73,7 +86,7 @@ def _repositories(workspace: Path, files: set[Path]) -> Iterator[Path]:
             yield from (workspace / head.with_name(name) for name in ("HEAD", "config", "commondir", "hooks"))
 
 
-def _is_readable(path: Path) -> bool:
+def _is_plain(path: Path) -> bool:
     """git would wait for ever on a pipe that is named .gitignore."""
     entry = read_entry(path)
     return entry is not None and entry.is_file

@@ -24,7 +24,7 @@ def ignored(folder: Path, paths: Collection[Path], *, trusted: bool) -> set[Path
     asked = {path: obstacle(folder, path) or path for path in paths}  # git will not look beyond a link
     question = b"".join(b"./" + os.fsencode(path) + b"\0" for path in set(asked.values()))
     check = ["check-ignore", "--no-index", "-z", "--stdin"]
-    if trusted and _in_repository(folder) and not _git(folder, "check-ignore", "."):
+    if trusted and _in_repository(folder) and not _git(folder, "check-ignore", "."):  # unless it ignores all
         answer = _git(folder, *check, stdin=question)
     else:
         with tempfile.TemporaryDirectory() as empty:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from keyhatch.cli.sandbox.view import View, home
 from keyhatch.cli.sandbox.workspace.tree import Entry, files_under, read_entry, remove
@@ -21,10 +21,16 @@ _LOGIN_IN_URL = re.compile(rb"(?<=://)(?:(?<=http://)|(?<=https://))[^/\s\"]*@")
 _LOGIN_SETTING = re.compile(rb"^\s*(?:extraheader|helper|smtppass|password|token)\s*=.*$", re.I | re.M)
 
 
-class Provenance(BaseModel, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """The run that a copy was made for."""
+
     task: str
     workspace: Path
     view: View  # what the sandbox saw, which a check gets to see too
+    guarded: tuple[Path, ...]  # what it could read, but may not change
+    started_in: Path
+    config: Path | None
 
 
 def quarantine_root() -> Path:
@@ -65,11 +71,11 @@ class Quarantine:
 
     @property
     def provenance(self) -> Provenance:
-        return Provenance.model_validate_json((self.folder / "provenance.json").read_bytes())
+        return TypeAdapter(Provenance).validate_json((self.folder / "provenance.json").read_bytes())
 
     def label(self, provenance: Provenance) -> None:
         draft = self.folder / "provenance.new"
-        draft.write_text(provenance.model_dump_json())
+        draft.write_bytes(TypeAdapter(Provenance).dump_json(provenance))
         draft.replace(draft.with_suffix(".json"))
 
     def baseline(self) -> dict[Path, Entry]:

@@ -17,14 +17,23 @@ MAX_SHOWN = 2_000_000
 _MOST_FINDINGS = 20  # in one file
 
 
-def acceptable(review: Review) -> list[Change]:
-    """Only of these is it known that both sides are plain files, links or absent."""
+def diff(review: Review) -> Iterator[str]:
+    """Lines that are safe for a terminal. Whatever is not shown, it says so."""
+    return (line for change in _readable(review) for line in _diff(review, change))
+
+
+def new_secrets(review: Review) -> list[Remark]:
+    """Those that the user's own files do not already hold."""
+    return [remark for change in _readable(review) for remark in _new_secrets(review, change)]
+
+
+def _readable(review: Review) -> list[Change]:
+    """Only of these is it known that each side is a plain file, a link or absent."""
     refused = {remark.path for remark in review.refusals}
     return [change for change in review.changes if change.path not in refused]
 
 
-def diff(review: Review, change: Change) -> Iterator[str]:
-    """Lines that are safe for a terminal. Whatever is not shown, it says so."""
+def _diff(review: Review, change: Change) -> Iterator[str]:
     kinds = dict.fromkeys(_describe(entry) for entry in (change.before, change.after) if entry)
     yield printable(f"=== {change.verb}: {change.path} ({', now '.join(kinds)})")
     old, new = _sides(review, change)
@@ -34,14 +43,13 @@ def diff(review: Review, change: Change) -> Iterator[str]:
         yield from (printable(line.removesuffix("\r"), keep="\t") for line in hunks.split("\n"))
 
 
-def new_secrets(review: Review, change: Change) -> Iterator[Remark]:
-    """Those on lines that the user's file does not already have."""
+def _new_secrets(review: Review, change: Change) -> Iterator[Remark]:
     old, new = _sides(review, change)
     data = new.read_bytes()
     if found := find_secrets(data):
         before = old.read_bytes()
-        known = {_line_at(before, offset) for _, offset in find_secrets(before)}
-        fresh = ((kind, offset) for kind, offset in found if _line_at(data, offset) not in known)
+        known = {_mark(before, offset) for _, offset in find_secrets(before)}
+        fresh = ((kind, offset) for kind, offset in found if _mark(data, offset) not in known)
         for kind, offset in islice(fresh, _MOST_FINDINGS):
             yield Remark(change.path, f"{kind}, on line {data.count(b'\n', 0, offset) + 1}")
 
@@ -57,6 +65,6 @@ def _describe(entry: Entry) -> str:
     return f"link to {entry.content}" if entry.kind == "link" else entry.kind
 
 
-def _line_at(data: bytes, offset: int) -> bytes:
-    """With the line after it, because all private keys begin alike."""
-    return b"\n".join(data[offset : offset + 512].split(b"\n")[: 2 if data.startswith(b"-", offset) else 1])
+def _mark(data: bytes, offset: int) -> bytes:
+    """The rest of a secret's line. Private keys all begin alike, so for them the next lines too."""
+    return b"\n".join(data[offset : offset + 512].split(b"\n")[: 4 if data.startswith(b"-", offset) else 1])

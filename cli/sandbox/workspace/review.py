@@ -31,6 +31,10 @@ class Review:
         listing = [(str(change.path), change.before, change.after) for change in self.changes]
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{self.count(verb)} {verb}" for verb in ("added", "changed", "deleted"))
+
     def require_fit(self) -> None:
         if self.refusals:
             raise Problem("Nothing was applied, because of what was refused. --skip PATH leaves a path out.")

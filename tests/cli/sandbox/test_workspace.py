@@ -53,7 +53,9 @@ def repo(tmp_path, monkeypatch):
 
 def quarantined(repo, hidden=()):
     quarantine = Quarantine.create(repo, hidden)
-    quarantine.label(Provenance(task="t", workspace=repo, view=View(workspace=repo, hidden=hidden)))
+    quarantine.label(
+        Provenance("t", repo, View(workspace=repo, hidden=hidden), (repo / "policy.yaml",), repo, None)
+    )
     return quarantine
 
 
@@ -132,8 +134,8 @@ def test_state_and_logins_are_neither_copied_nor_overwritten(repo):
     config = (quarantine.copy / ".git/config").read_text()
     assert "hunter2" not in config
     assert "https://git.test/r.git" in config
-    write(quarantine.copy, {".keyhatch/admin.key": "mine", "token.txt": "mine"})
-    assert set(reasons(promote(quarantine).left_out).values()) == {"keyhatch's own files"}
+    write(quarantine.copy, dict.fromkeys([".keyhatch/admin.key", "token.txt", "policy.yaml"], "mine"))
+    assert list(reasons(promote(quarantine).left_out).values()) == ["keyhatch's own files"] * 3
     assert (repo / "token.txt").read_text() == "secret"
 
 
@@ -206,6 +208,13 @@ def test_what_the_user_changed_meanwhile_is_refused_and_can_be_skipped(repo):
     assert sorted(reasons(refused)) == ["a.txt", "c.txt", "new.txt"]
     assert verbs(promote(quarantine, [remark.path for remark in refused])) == {"fine.txt": "added"}
     assert {(repo / name).read_text() for name in ("a.txt", "new.txt", "c.txt", "src/b.txt")} == {"user"}
+
+
+def test_a_mistyped_skip_is_an_error(repo):
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {"src/b.txt": "edited"})
+    with pytest.raises(Problem, match="nothing changed at b"):
+        review(quarantine, [Path("b.txt")])
 
 
 def test_a_sandbox_cannot_lock_its_edits_away_from_review(repo):

@@ -1,0 +1,64 @@
+"""What `keyhatch run` adds to a command while a broker is running, and what its relay costs.
+
+python -m tests.bench.launcher [RUNS]
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from tests.harness.launcher import Developer
+from tests.harness.origin import Answer, Origin
+from tests.harness.programs import need
+from tests.harness.stack import Stack
+
+POLICY = "version: 1\ntools: {coder: {allow: [{host: files.test, methods: GET}]}}"
+TARGET = 1.0
+DOWNLOAD = 200  # MB
+
+
+def main():
+    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 15
+    origins = {"files.test": Origin(lambda _: Answer(bytes(10**6) for _ in range(DOWNLOAD)))}
+    with tempfile.TemporaryDirectory() as folder, Stack(folder, POLICY, origins) as stack:
+        start_up(stack, runs)
+        download(stack)
+
+
+def start_up(stack, runs):
+    with Developer(stack) as developer:
+        developer.write({f"src/{n // 50}/{n}.py": "pass\n" * 2000 for n in range(1000)})
+        developer.write({"policy.yaml": POLICY})
+        for name, options in {"plain": [], "with a workspace of 1,000 files": ["--workspace", "."]}.items():
+            started, ended = zip(*[timed(developer, options) for _ in range(runs + 1)][1:], strict=True)
+            median = statistics.median(started)
+            print(
+                f"{name}: the command starts after {median:.2f} s ({min(started):.2f} to {max(started):.2f}; "
+                f"target under {TARGET:g} s: {'met' if median < TARGET else 'missed'}), "
+                f"and the launcher has exited after {statistics.median(ended):.2f} s"
+            )
+
+
+def timed(developer, options):
+    began = time.perf_counter()
+    with developer.start("run", "--tool", "coder", *options, "--", "echo", "started") as process:
+        assert process.stdout.readline() == "started\n", process.stderr.read()
+        started = time.perf_counter() - began
+        assert process.wait() == 0
+    return started, time.perf_counter() - began
+
+
+def download(stack):
+    curl = "curl -fsS -o /dev/null -w %{speed_download} https://files.test/"
+    direct = float(subprocess.check_output(curl.split(), env=stack.task("coder").env()))
+    with Developer(stack) as developer:
+        relayed = float(developer.shell(curl, "--program", need("curl")).stdout)
+    print(
+        f"a download of {DOWNLOAD} MB: {relayed / 1e6:.0f} MB/s, {relayed / direct:.2f}x that without the relay"
+    )
+
+
+if __name__ == "__main__":
+    main()
