@@ -137,20 +137,21 @@ class Identity:
         return standing
 
     async def _ask(self, task_id: str, token: str, standing: _Standing) -> Task:
+        watched = False
         try:
-            holder = await self._link.call(
-                "/v1/worker/token", TokenQuery(token=token), TokenHolder, repeatable=True
-            )
+            query = TokenQuery(token=token)
+            holder = await self._link.call("/v1/worker/token", query, TokenHolder, repeatable=True)
             await self._link.caught_up(holder.policy_event)
             standing.ended |= holder.task.state is not TaskState.ACTIVE
             standing.expires_at = max(standing.expires_at, holder.task.expires_at.timestamp())
+            watched = not standing.ended and standing.expires_at > time.time()
             return holder.task
         finally:
-            if self._tasks.get(task_id) is standing:
-                if standing.ended or standing.expires_at <= time.time():
-                    del self._tasks[task_id]
-                else:
+            if self._tasks.get(task_id) is standing:  # unless an event has dropped it meanwhile
+                if watched:
                     self._watch_expiry(task_id, standing)
+                else:
+                    del self._tasks[task_id]
 
     def _watch_expiry(self, task_id: str, standing: _Standing) -> None:
         """By this worker's own clock. After a renewal the timer finds time left, and is set again."""

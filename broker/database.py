@@ -33,7 +33,7 @@ Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 _READERS = 8
 _PATIENCE = 15  # seconds to wait for a connection, or for the turn to write
-_STALLED = 8  # seconds after which PostgreSQL takes the turn away from a broker that has frozen
+_STALLED = 5  # seconds after which PostgreSQL takes the turn away from a broker that has frozen
 _WRITE_LOCK = int.from_bytes(b"keyhatch")
 
 
@@ -138,6 +138,7 @@ def _engine(url: sa.URL, **connect_args: Any) -> sa.Engine:
         max_overflow=_READERS,
         pool_timeout=_PATIENCE,
         pool_use_lifo=True,
+        pool_recycle=300,  # before a firewall forgets an idle connection
     )
 
 

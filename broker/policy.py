@@ -82,8 +82,8 @@ class PublishedPolicy:
             stamp = await asyncio.to_thread(_stamp, self._path)
             try:
                 policy = await asyncio.to_thread(load_policy, self._path)
-            except Problem as problem:
-                await self._alert("policy_rejected", f"The policy in force stays. {problem}")
+            except Exception as error:  # a fault in the loader, too, must reach the operator
+                await self._alert("policy_rejected", f"The policy in force stays. {error}")
                 self.rejected = True
             else:
                 if stamp != await asyncio.to_thread(_stamp, self._path):

@@ -1,5 +1,7 @@
 """`keyhatch broker`."""
 
+import signal
+
 from keyhatch.cli.logs import start_logging
 from keyhatch.cli.options import ConfigOption, new_app
 from keyhatch.config.settings.loader import load_settings
@@ -9,7 +11,9 @@ app = new_app()
 
 @app.command()
 def broker(config: ConfigOption = None) -> None:
-    """Run the broker alone. SIGHUP reloads the policy."""
+    """Run the broker alone. SIGHUP reloads the policy and the TLS certificate."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a policy to reload
+
     import uvloop
 
     from keyhatch.broker.server import run

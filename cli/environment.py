@@ -1,6 +1,8 @@
-"""A task's environment, in the forms that `task start` prints."""
+"""A task's environment, in the forms that `task start` prints, and the files that it names."""
 
+import os
 import shlex
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
@@ -16,32 +18,40 @@ class Format(StrEnum):
 
 def render(task: StartedTask, first: str, form: Format) -> str:
     """Only the first tool takes effect, so that no sandbox is handed a token that was meant for another."""
-    lines = [
-        assign(name, value, form)
-        for name, value in {"KEYHATCH_TASK": task.id, **task.tools[first].env}.items()
-    ]
-    for tool, access in task.tools.items():
-        if tool != first:
-            lines += [
-                f"# Tool {tool}",
-                *(f"# {assign(name, value, form)}" for name, value in access.env.items()),
-            ]
+    lines = [assign(name, value, form) for name, value in task.tools[first].env.items()]
+    for tool in (tool for tool in task.tools if tool != first):
+        lines.append(f"# Tool {tool}")
+        lines += [f"# {assign(name, value, form)}" for name, value in task.tools[tool].env.items()]
     return "\n".join(lines)
-
-
-def write_bundle(path: Path, ca_pem: str) -> None:
-    """In place, because a container may have the file mounted, and only if it has changed."""
-    bundle = ca_bundle(ca_pem).encode()
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if not path.exists() or path.read_bytes() != bundle:
-            path.write_bytes(bundle)
-    except OSError as error:
-        raise Problem(
-            f"cannot write the CA bundle to {path}: {error.strerror}. Name a file with --ca-file."
-        ) from None
 
 
 def assign(name: str, value: str, form: Format) -> str:
     """Docker takes all after the `=` as it stands, quotes included."""
     return f"export {name}={shlex.quote(value)}" if form is Format.SHELL else f"{name}={value}"
+
+
+def with_variables(task: StartedTask, variables: Mapping[str, str]) -> StartedTask:
+    tools = {
+        tool: each.model_copy(update={"env": {**variables, **each.env}}) for tool, each in task.tools.items()
+    }
+    return task.model_copy(update={"tools": tools})
+
+
+def write_trust(bundle: Path, ca_pem: str, mode: int, *, for_wget: bool) -> dict[str, str]:
+    """Write the CA bundle. Gives the variable for wget, which reads its path only from a file."""
+    _overwrite(bundle, ca_bundle(ca_pem), mode)
+    if not for_wget:
+        return {}
+    wgetrc = bundle.with_name(f"{bundle.name}.wgetrc")
+    _overwrite(wgetrc, f"ca_certificate = {bundle}\n", mode)
+    return {"WGETRC": str(wgetrc)}
+
+
+def _overwrite(path: Path, text: str, mode: int) -> None:
+    """In place, since a container may have it mounted, and never emptied, since a sandbox may be reading."""
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(text.encode())
+            file.truncate()
+    except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}. Name another place with --ca-file.") from None

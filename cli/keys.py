@@ -1,5 +1,6 @@
 """`keyhatch keys`."""
 
+import secrets
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -18,7 +19,7 @@ app = new_app("Create, list and revoke API keys.")
 @app.command()
 def create(
     role: Annotated[Role, typer.Option(help="What the key may do.")],
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Its name in the record.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Its name in the record.")] = None,
     named: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The same, as an option.")
     ] = None,
@@ -33,9 +34,10 @@ def create(
     config: ConfigOption = None,
 ) -> None:
     """Create a key and print it. Only its hash is kept, so it cannot be shown again."""
-    if (name is None) == (named is None):
+    if name and named:
         raise typer.BadParameter("give the key one name")
-    body = {"name": name or named, "role": role, "tools": tool, "params": pairs("--param", param), "ttl": ttl}
+    name = name or named or f"{role}-{secrets.token_hex(4)}"
+    body = {"name": name, "role": role, "tools": tool, "params": pairs("--param", param), "ttl": ttl}
     with connect(config) as client:
         created = client.call("POST", "/v1/keys", CreatedKey, body)
     if as_json:

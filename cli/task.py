@@ -8,8 +8,9 @@ import typer
 from keyhatch.broker.client import StartedTask, Task
 from keyhatch.broker.protocol.keys import Role
 from keyhatch.broker.protocol.tasks import TaskList, TaskState
+from keyhatch.broker.state import State
 from keyhatch.cli.connect import client_for, connect, moment, pairs
-from keyhatch.cli.environment import Format, render, write_bundle
+from keyhatch.cli.environment import Format, render, with_variables, write_trust
 from keyhatch.cli.options import ConfigOption, JsonOption, new_app
 from keyhatch.cli.output import print_json, print_table, say, warn
 from keyhatch.config.problem import Problem
@@ -51,6 +52,8 @@ def start(
     settings = load_settings(config)
     bundle = (ca_file or settings.state_dir / "ca-bundle.pem").absolute()
     with client_for(settings, Role.ORCHESTRATOR) as client:
+        if not (ca_file or settings.state_dir.exists()):
+            State(settings).prepare()
         task = client.start_task(
             tool,
             ttl=ttl,
@@ -61,8 +64,12 @@ def start(
             ca_path=ca_path or bundle,
         )
         try:
-            write_bundle(bundle, task.ca_pem)
-            _print_started(task, tool[0], Format.JSON if as_json else form)
+            extra = write_trust(bundle, task.ca_pem, 0o644 if ca_file else 0o600, for_wget=not ca_path)
+            _print_started(
+                with_variables(task, {"KEYHATCH_TASK": task.id, **extra}),
+                tool[0],
+                Format.JSON if as_json else form,
+            )
         except BaseException:
             client.end_task(task.id, "undelivered")
             raise

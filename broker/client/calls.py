@@ -21,7 +21,8 @@ from keyhatch.config.settings.broker import BrokerSettings
 type Query = Mapping[str, str | int | float | bool | None]
 type Body = BaseModel | Mapping[str, object] | None
 
-TIMEOUT = 90.0  # ending a task may wait for a dead worker's grace, and then for Vault
+_PATIENT = 90.0  # seconds: ending a task may wait for a dead worker's grace, and then for Vault
+_PROMPT = 20.0  # for calls that wait for nothing, so that a broker which hangs is soon passed over
 
 
 class TaskOptions(TypedDict):
@@ -46,7 +47,7 @@ class Call[T: BaseModel]:
     query: Query = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     repeatable: bool = False  # whether it may be sent again after a broker has perhaps acted on it
-    timeout: float = TIMEOUT
+    timeout: float = _PATIENT
 
     def to(self, url: str) -> dict[str, Any]:
         """The arguments of httpx's `request`."""
@@ -100,11 +101,11 @@ def default_key() -> str:
 def start_task(tools: Sequence[str], options: TaskOptions) -> Call[StartedTask]:
     body = {"tools": tools, **options}
     once = {"Idempotency-Key": str(body.pop("idempotency_key", None) or uuid.uuid4())}
-    return Call("POST", "/v1/tasks", StartedTask, body, headers=once, repeatable=True)
+    return Call("POST", "/v1/tasks", StartedTask, body, headers=once, repeatable=True, timeout=_PROMPT)
 
 
 def get_task(task_id: str) -> Call[Task]:
-    return Call("GET", _task_path(task_id), Task, repeatable=True)
+    return Call("GET", _task_path(task_id), Task, repeatable=True, timeout=_PROMPT)
 
 
 def list_tasks(state: str | None, tool: str | None, after: int) -> Call[TaskList]:
@@ -113,7 +114,7 @@ def list_tasks(state: str | None, tool: str | None, after: int) -> Call[TaskList
 
 
 def renew_task(task_id: str, ttl: str | timedelta) -> Call[Task]:
-    return Call("POST", f"{_task_path(task_id)}/renew", Task, {"ttl": ttl}, repeatable=True)
+    return Call("POST", f"{_task_path(task_id)}/renew", Task, {"ttl": ttl}, repeatable=True, timeout=_PROMPT)
 
 
 def end_task(task_id: str, reason: str | None) -> Call[Task]:

@@ -70,7 +70,10 @@ def adopt_key_files(connection: sa.Connection, state: State) -> None:
     """Make the key files that are missing, and register those that are new. A revoked key stays revoked."""
     for role in (Role.ADMIN, Role.ORCHESTRATOR, Role.PROXY):
         secret = _read_or_make(state, role)
-        if connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first() is None:
+        known = connection.execute(_BY_DIGEST, {"digest": _digest(secret)}).first()
+        if known and known.role != role:
+            raise Problem(f"{state.key_file(role)} holds the key {known.name}, whose role is {known.role}")
+        if known is None:
             name = role.value if _find(connection, role) is None else f"{role}-{secrets.token_hex(4)}"
             _insert(connection, NewKey(name=name, role=role), secret, BROKER)
 

@@ -23,8 +23,11 @@ def source_networks(source: str) -> tuple[IPv4Network | IPv6Network, ...]:
 
 
 def _checked_source(source: str) -> str:
+    """A dual-stack server reports an IPv4 peer as `::ffff:a.b.c.d`, and the proxy compares it as IPv4."""
     source = source.strip().lower()
-    source_networks(source)
+    network = source_networks(source)[0]
+    if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
+        return f"{mapped}/{network.prefixlen - 96}"
     return source
 
 

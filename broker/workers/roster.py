@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from keyhatch.broker import events
 from keyhatch.broker.background import Bell, wait_for
 from keyhatch.broker.database import Database, Timestamp, metadata, now
+from keyhatch.broker.errors import ApiError
 from keyhatch.broker.events import Events
 from keyhatch.broker.policy import document_unless
 from keyhatch.broker.protocol.workers import News, Poll
@@ -41,10 +42,12 @@ class Workers:
         self._closing = False
 
     async def poll(self, poll: Poll) -> News:
+        if self._closing:
+            raise ApiError(503, "unavailable", "this broker is stopping")
         arrived = self._feed.arrived.listen()
         news = await self._database.writing(_heartbeat, poll)
         self._polled.ring()
-        if news.events or news.gap or news.policy or self._closing:
+        if news.events or news.gap or news.policy:
             return news
         await wait_for(arrived, poll.wait)
         return await self._database.reading(_news, poll) if arrived.is_set() else news

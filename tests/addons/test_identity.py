@@ -7,6 +7,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from keyhatch.addons.link import broker_unavailable
 from keyhatch.config.refusal import Refused
 from tests.harness.broker import RunningBroker, authorization, token_of
 
@@ -127,6 +128,7 @@ async def test_a_task_is_looked_up_once_however_many_connections_race(broker, id
         (None, ["127.0.0.9", "::1", "::ffff:127.0.0.1"], ["192.0.2.1"]),
         ("192.0.2.7", ["192.0.2.7", "::ffff:192.0.2.7"], ["192.0.2.8", "127.0.0.1", "::c000:207"]),
         (" 2001:DB8::/32", ["2001:db8::1"], ["2001:db9::1", "32.1.13.184"]),
+        ("::ffff:192.0.2.7", ["192.0.2.7", "::ffff:192.0.2.7"], ["192.0.2.8"]),
         ("any", ["192.0.2.1", "2001:db8::1"], []),
     ],
 )
@@ -173,6 +175,24 @@ async def test_an_end_that_overtakes_the_lookup_is_not_missed(broker, worker, mo
 
     monkeypatch.setattr(link, "call", overtaken)
     assert refusal(await identity.authenticate(authorization(task))) == "task_ended"
+
+
+async def test_a_lookup_that_fails_is_not_remembered(broker, worker, monkeypatch):
+    (link, identity), task = worker, broker.task(ttl="1m")
+    call = link.call
+
+    async def failing(path, *rest, **more):
+        if path != "/v1/worker/token":
+            return await call(path, *rest, **more)
+        broker.api().post(f"/v1/tasks/{task.id}/renew", json={"ttl": "5m"})
+        await asyncio.to_thread(broker.end, broker.task())  # acknowledged after the renewal
+        raise broker_unavailable()
+
+    monkeypatch.setattr(link, "call", failing)
+    with pytest.raises(Refused, match="cannot reach"):
+        await identity.authenticate(authorization(task))
+    monkeypatch.undo()
+    assert refusal(await identity.authenticate(authorization(task))) is None
 
 
 async def test_a_renewal_reaches_an_open_connection(broker, worker):

@@ -114,6 +114,9 @@ def test_key_files_are_kept_adopted_or_made_anew_but_never_revived(tmp_path):
     broker.core.state.key_file(Role.ADMIN).write_text(f"\ufeff{'k' * 40}\r\n")
     with broker:
         assert (status_with(broker, "k" * 40), status_with(broker, broker.key("orchestrator"))) == (200, 200)
+    broker.core.state.key_file(Role.PROXY).write_text("k" * 40)
+    with pytest.raises(Problem, match="whose role is admin"), broker:
+        pass
     broker.core.state.key_file(Role.ADMIN).write_text("password")
     with pytest.raises(Problem, match=r"admin\.key must hold"), broker:
         pass

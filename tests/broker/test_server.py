@@ -1,6 +1,5 @@
 import json
 import signal
-import subprocess
 from contextlib import suppress
 
 import httpx
@@ -10,7 +9,7 @@ from keyhatch.broker.client import BrokerUnreachable, Client
 from keyhatch.config.problem import Problem
 from tests.harness.broker import POLICY, RunningBroker, authorization
 from tests.harness.pki import Pki
-from tests.harness.programs import KEYHATCH, clean_environment, eventually, free_port, running
+from tests.harness.programs import KEYHATCH, eventually, free_port, running
 
 
 def test_the_command_reloads_on_sighup_and_stops_cleanly_on_sigterm(tmp_path):
@@ -21,16 +20,15 @@ def test_the_command_reloads_on_sighup_and_stops_cleanly_on_sigterm(tmp_path):
     def healthy():
         assert process.poll() is None, log.read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).is_success
+            return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False, verify=False).is_success
 
     with running([KEYHATCH, "broker"], log, cwd=tmp_path) as process:
         eventually(healthy)
         process.send_signal(signal.SIGHUP)  # the file has not changed, so only the signal can load it again
         eventually(lambda: log.read_text().count("is in force") == 2)
-        second = subprocess.run(
-            [KEYHATCH, "broker"], cwd=tmp_path, env=clean_environment(), capture_output=True, text=True
-        )
-        assert (second.returncode, f"cannot listen on 127.0.0.1:{port}" in second.stderr) == (1, True)
+        second = RunningBroker(tmp_path / "second", settings={"broker": {"listen": f"127.0.0.1:{port}"}})
+        with pytest.raises(Problem, match="cannot listen"), second:
+            pass
         process.terminate()
         assert process.wait(60) == 0
     assert {json.loads(line)["level"].lower() for line in log.read_text().splitlines()} == {"info"}
@@ -55,6 +53,23 @@ async def test_over_tls_workers_and_clients_verify_the_broker(tmp_path):
                 pytest.raises(BrokerUnreachable, match="CERTIFICATE"),
             ):
                 client.get_task(task.id)
+
+
+def test_a_renewed_certificate_is_taken_up_and_a_broken_one_is_not(tmp_path):
+    old, new = Pki(tmp_path / "old"), Pki(tmp_path / "new")
+    in_use = old.issue("127.0.0.1")
+
+    def trusted_by(pki):
+        with Client(broker.url, broker.key(), ca_file=pki.ca_file) as client:
+            return list(client.list_tasks()) == []
+
+    with RunningBroker(tmp_path, settings={"broker": {"tls": {"cert_file": in_use}}}) as broker:
+        in_use.write_bytes(new.ca_file.read_bytes())  # a certificate without its key
+        broker.listener.reload_certificate()
+        assert trusted_by(old)
+        in_use.write_bytes(new.issue("127.0.0.1").read_bytes())
+        broker.listener.reload_certificate()
+        assert trusted_by(new)
 
 
 @pytest.mark.parametrize(

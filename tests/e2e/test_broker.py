@@ -62,12 +62,11 @@ def test_the_proxys_own_port_does_not_serve_the_api(stack):
         assert connection.recv(100).startswith(b"HTTP/1.1 4")
 
 
-def test_curl_needs_nothing_but_what_task_start_printed(stack):
+@pytest.mark.parametrize(("program", "options"), [("curl", "-sS"), ("wget", "-qO-")])
+def test_a_client_needs_nothing_but_what_task_start_printed(stack, program, options):
     exports = stack.cli("task", "start", "--tool", "reader", check=True).stdout
-    script = 'eval "$0"; "$1" -sS https://api.test/'
-    done = subprocess.run(
-        ["sh", "-c", script, exports, need("curl")], env=clean_environment(), capture_output=True
-    )
+    command = ["sh", "-c", 'eval "$0"; "$@"', exports, need(program), options, "https://api.test/"]
+    done = subprocess.run(command, env=clean_environment(), capture_output=True)
     assert done.stdout == b"ok", done.stderr
 
 

@@ -135,7 +135,7 @@ class RunningBroker:
             self.app = create_app(self.core)
             if self._install:
                 self._install(self.core, self.app)
-            async with serving(self.core, self.app):
+            async with serving(self.core, self.app) as self.listener:
                 started.set_result(None)
                 await self._stop.wait()
         except Exception as error:
