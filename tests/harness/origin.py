@@ -51,6 +51,7 @@ class Origin(ThreadingHTTPServer):
         self.port = self.server_address[1]
         self.requests = []
         self.connections = 0
+        self.reading = None  # an Event; no body is read until it is set
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
@@ -83,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         received = Received(self.command, self.requestline.split()[1], self.headers)
         self.server.requests.append(received)
+        if reading := self.server.reading:
+            reading.wait()
         self._read_body(received)
         if received.complete:
             self._send(self.server.handler(received))

@@ -38,6 +38,7 @@ class Stack:
         defaults = {
             "proxy": {
                 "listen": f"127.0.0.1:{free_port()}",
+                "drain_timeout": "1s",
                 "upstream_ca": [str(self.pki.ca_file)],
                 "connect_to": self._connect_to(),
             },
