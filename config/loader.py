@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from keyhatch.config.checks import check_policy
-from keyhatch.config.draft import Draft
+from keyhatch.config.draft.checks import check_policy
+from keyhatch.config.draft.notes import Notes
+from keyhatch.config.draft.top import read_document
 from keyhatch.config.files.faults import Fault, Invalid, invalid
 from keyhatch.config.files.place import Place
 from keyhatch.config.files.source import Source, parse_source
@@ -86,8 +87,8 @@ def _sources(paths: Iterable[Path]) -> Iterator[Source]:
 
 
 def _build(sources: list[Source]) -> Located:
-    draft = Draft(sources)
-    policy = Policy(draft.document())
-    if faults := [*draft.faults, *check_policy(policy, draft)]:
+    notes = Notes([fault for source in sources for fault in source.faults])
+    policy = Policy(read_document(sources, notes))
+    if faults := [*notes.faults, *check_policy(policy, notes)]:
         raise Invalid(faults)
-    return Located(policy, draft.rule_places, draft.tool_places)
+    return Located(policy, notes.rules, notes.tools)

@@ -90,6 +90,9 @@ def _message(model: type[BaseModel], detail: ErrorDetails) -> str:
         return _unknown_key(str(steps[-1]), _keys_at(model, steps[:-1]))
     if kind == "missing":
         return f"`{steps[-1]}` is missing"
+    if kind in ("union_tag_invalid", "union_tag_not_found"):
+        choices = f" is one of {context['expected_tags']}" if "expected_tags" in context else " is missing"
+        return f"`{context['discriminator']}`{choices}".replace("'", "")
     if kind == "value_error":
         return str(context["error"])
     if detail["input"] is None:

@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+import yaml
+from yaml import MarkedYAMLError, YAMLError, events
 
 from keyhatch.config.files.faults import Fault, Invalid, invalid
 from keyhatch.config.files.text import LARGEST_FILE, read_text
 
 type Step = str | int
 
+# Not ruamel's C parser, which rejects `{host: a.test:8443}`, nor its Python one, which is ten times slower.
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DEEPEST = 40
 _MOST_ALIASED = 5_000_000  # what aliases may add, counting each character as 1 and each value as _NODE
 _NODE = 10
@@ -83,7 +85,7 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> Invalid:
 class _Builder:
     def __init__(self, text: str, name: str) -> None:
         self._name = name
-        self._events: Iterator[Any] = YAML(typ="safe").parse(text.removeprefix("\ufeff"))
+        self._events: Iterator[Any] = yaml.parse(text.removeprefix("\ufeff"), _PARSER)
         self._lines: dict[int, dict[Step, int]] = {}
         self._built: list[object] = []  # keeps each id in `_lines` from being used again
         self._faults: list[Fault] = []
@@ -104,7 +106,7 @@ class _Builder:
             return self._alias(event)
         if depth > _DEEPEST:
             raise self._stop(event, f"nested more than {_DEEPEST} deep")
-        if event.ctag is not None and event.tag != "tag:yaml.org,2002:str":
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
             self._note(event, "YAML tags are not read. Put a value that starts with ! in quotes")
         before = self._weight
         self._weight += _NODE
@@ -131,7 +133,7 @@ class _Builder:
     def _scalar(self, event: Any) -> object:
         text: str = event.value
         self._weight += len(text)
-        if event.style or event.ctag is not None:
+        if event.style or event.tag:
             return text
         if not text.isascii():
             self._check_typography(event)

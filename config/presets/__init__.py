@@ -88,4 +88,6 @@ def _items(value: JsonValue) -> list[JsonValue]:
 def _texts(template: Template, names: list[str], options: Options) -> Iterator[str]:
     """One for each value of an option that is a list."""
     for values in product(*(_items(_option(name, options)) for name in names)):
+        if any(isinstance(value, dict | list) for value in values):
+            raise ValueError(f'`{names[0]}` is text or a list. Put a value with braces in quotes: "{{repo}}"')
         yield template.safe_substitute(dict(zip(names, values, strict=True)))

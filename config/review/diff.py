@@ -96,7 +96,7 @@ class _Search:
         values = {}
         for name in {**self._before.params, **self._after.params}:
             patterns = [view.params[name] for view in (self._after, self._before) if name in view.params]
-            choices = [samples.literal(pattern.text) for pattern in patterns]
+            choices = [samples.literal(pattern.text, "mine") for pattern in patterns]
             shared = (value for value in choices if all(fits(pattern.text, value) for pattern in patterns))
             values[name] = next(shared, choices[0])
         return values
@@ -203,7 +203,7 @@ def gained(old: Outcome, new: Outcome) -> str | None:
         "networks": not all(any(_inside(n, o) for o in old.networks) for n in new.networks),
         "scanning": new.unscannable_ok > (old.unscannable_ok or old.passthrough),
         "cookies": new.anonymous < old.anonymous,
-        "action": new.decision == "approval" and old.action == "payment" != new.action,
+        "action": old.action == "payment" != new.action,
     }
     return next((kind for kind, holds in tests.items() if holds), None)
 

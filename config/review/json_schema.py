@@ -21,8 +21,22 @@ class _AsWritten(GenerateJsonSchema):
         """Defaults are given in words, since most are not values that one could write."""
         return self.generate_inner(schema["schema"])
 
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        """A key is left out, not left empty."""
+        return self.generate_inner(schema["schema"])
+
+
+def _allow_empty(model: JsonSchemaValue, *keys: str) -> None:
+    """For sections whose entries may all be commented out."""
+    for key in keys:
+        model["properties"][key] = {"anyOf": [model["properties"][key], {"type": "null"}]}
+
 
 def policy_schema() -> str:
     schema = Document.model_json_schema(schema_generator=_AsWritten)
+    tool = schema["$defs"]["ToolSpec"]
+    tool["type"] = ["object", "null"]
+    _allow_empty(tool, "use", "allow", "deny")
+    _allow_empty(schema, "credentials", "presets", "tools", "deny")
     header = {"$schema": _AsWritten.schema_dialect, "title": "keyhatch policy"}
     return json.dumps(header | schema | header | {"patternProperties": {"^x-": {}}}, indent=2) + "\n"

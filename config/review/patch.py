@@ -9,7 +9,9 @@ from difflib import unified_diff
 from pydantic import JsonValue
 from ruamel.yaml import YAML
 
+from keyhatch.config.files.faults import Invalid
 from keyhatch.config.files.place import Place
+from keyhatch.config.files.source import parse_source
 
 type Rules = Sequence[Mapping[str, JsonValue]]
 
@@ -21,34 +23,41 @@ def patch_for(tool: Place, text: str, rules: Rules) -> str:
     """`text` is that of the file in which the tool is defined."""
     old = re.findall(r"[^\n]*\n|[^\n]+", text)
     newline = "\r\n" if "\r\n" in text else "\n"
-    new = _inserted(tool, old, rules, newline) or _rewritten(tool, text, rules, newline)
+    if not _adds_just(rules, tool, new := _inserted(tool, old, rules, newline)):
+        new = _rewritten(tool, text, rules, newline)
     lines = unified_diff(old, new, tool.source.name, tool.source.name)
     return "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
     )
 
 
-def _inserted(tool: Place, old: list[str], rules: Rules, newline: str) -> list[str] | None:
-    """At the top of the tool's `allow`, if that and the tool are written in block style."""
-    allow = tool.data.get("allow", False) if tool.data else False
-    at = ((tool if allow is False else tool.at("allow")).line or 1) - 1
-    key = _OPEN_KEY.fullmatch(old[at]) if at < len(old) else None
-    if key is None or isinstance(allow, dict) or (allow is False and tool.data and "<<" in "".join(old)):
-        return None
-    following = next(
-        (line for line in old[at + 1 :] if line.strip() and not line.lstrip().startswith("#")), ""
-    )
-    has_children = bool(tool.data if allow is False else allow)
-    if has_children and following.lstrip().startswith(("[", "{", "*", "&")):
-        return None
-    indent = following[: len(following) - len(following.lstrip())] if has_children else f"{key[1]}  "
-    added = _block(rules) if allow is not False else ["allow:", *(f"  {line}" for line in _block(rules))]
-    opening = f"{key[1]}{key[2]}:{key[3] or ''}"
-    return [
-        *old[:at],
-        *(line + newline for line in (opening, *(indent + each for each in added))),
-        *old[at + 1 :],
-    ]
+def _inserted(tool: Place, old: list[str], rules: Rules, newline: str) -> list[str]:
+    """At the top of the tool's `allow`, supposing that it and the tool are written in block style."""
+    has_allow = "allow" in (tool.data or {})
+    parent = tool.at("allow") if has_allow else tool
+    at = (parent.line or 1) - 1
+    if not (key := _OPEN_KEY.fullmatch("".join(old[at : at + 1]))):
+        return old
+    child = next((line for line in old[at + 1 :] if line.strip()[:1] not in "#"), "")
+    indent = child.removesuffix(child.lstrip()) if parent.data else f"{key[1]}  "
+    added = _block(rules) if has_allow else ["allow:", *(f"  {line}" for line in _block(rules))]
+    lines = [f"{key[1]}{key[2]}:{key[3] or ''}", *(indent + line for line in added)]
+    return [*old[:at], *(line + newline for line in lines), *old[at + 1 :]]
+
+
+def _adds_just(rules: Rules, tool: Place, lines: list[str]) -> bool:
+    """An anchor could have carried the new rules into another tool as well."""
+    document, name = tool.source.data, tool.steps[-1]
+    try:
+        patched = parse_source("".join(lines), "").data
+    except Invalid:
+        return False
+    return bool(patched == document | {"tools": document["tools"] | {name: _extended(tool.data, rules)}})
+
+
+def _extended(tool: Mapping[str, object] | None, rules: Rules) -> dict[str, object]:
+    allow = (tool or {}).get("allow") or []
+    return {**(tool or {}), "allow": [*map(dict, rules), *(allow if isinstance(allow, list) else [allow])]}
 
 
 def _block(rules: Rules) -> list[str]:
@@ -81,12 +90,8 @@ def _rewritten(tool: Place, text: str, rules: Rules, newline: str) -> list[str]:
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
     document = yaml.load(text.replace("\r\n", "\n"))
-    name = str(tool.steps[-1])
-    members = dict(document["tools"][name] or {})
-    allow = members.get("allow") or []
-    document["tools"][name] = members | {
-        "allow": [*map(dict, rules), *(allow if isinstance(allow, list) else [allow])]
-    }
+    name = tool.steps[-1]
+    document["tools"][name] = _extended(document["tools"][name], rules)
     document["tools"].fa.set_block_style()
     yaml.dump(document, written := io.StringIO())
     return [line + newline for line in written.getvalue().splitlines()]

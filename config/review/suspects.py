@@ -33,13 +33,14 @@ def suspects(before: View, after: View) -> Iterator[Suspect]:
         for method in _methods(scope):
             if not _was_granted(before, scope, method) and not after.barring(scope, method):
                 yield Suspect(scope.rule.name, method, scope, scope)
+                yield from _ways_past(before, scope, method)
     for deny in before.denies:
         for method in _methods(deny):
             yield from _lifted_deny(after, deny, method)
     for scope in before.allows:
         for method in _methods(scope):
-            for keeps in _restrictions(before, after, scope.rule, method):
-                yield from _lifted(after, scope, method, keeps)
+            for keeps, forwarded in _restrictions(before, after, scope.rule, method):
+                yield from _lifted(after, scope, method, keeps, observed=after.observes and forwarded)
 
 
 def _methods(scope: Scope[Rule]) -> list[str]:
@@ -55,10 +56,16 @@ def _was_granted(before: View, scope: Scope[AllowRule], method: str) -> bool:
         if earlier.rule.conditions:
             if accepts_all(earlier.rule, rule) and earlier.rule.max_body >= rule.max_body:
                 return True
-        # A new condition is also a new way past the conditions that were there.
-        elif not rule.conditions or not any(s.rule.conditions for s in before.allows_beside(scope, method)):
+        elif not any(_ways_past(before, scope, method)):
             return True
     return False
+
+
+def _ways_past(before: View, scope: Scope[AllowRule], method: str) -> Iterator[Suspect]:
+    """One condition is enough, so a new one is also a way past each that was there."""
+    for other in before.allows_beside(scope, method) if scope.rule.conditions else ():
+        if other.rule.conditions:
+            yield Suspect(scope.rule.name, method, scope, other)
 
 
 def _grants_as_much(earlier: AllowRule, rule: AllowRule) -> bool:
@@ -90,18 +97,21 @@ def _lifted_deny(after: View, deny: Scope[DenyRule], method: str) -> Iterator[Su
             yield Suspect(deny.rule.name, method, granted, deny)
 
 
-def _restrictions(before: View, after: View, rule: AllowRule, method: str) -> Iterator[_Test]:
-    """For each thing that the rule imposes, a test of whether a later rule imposes it too."""
+def _restrictions(before: View, after: View, rule: AllowRule, method: str) -> Iterator[tuple[_Test, bool]]:
+    """Whatever the rule imposes: a test of whether a later one does too, and if observing would escape it."""
     if before.asks(rule, method):
-        yield lambda later: after.asks(later, method) and _excepts_no_more(later, rule)
-        if rule.action_for(method) == Action.PAYMENT:  # whose approval cannot be widened to the rule
-            yield lambda later: later.action_for(method) == Action.PAYMENT
+        asked_anyway = Action.of(method) in after.policy.approval_for
+        yield (lambda later: after.asks(later, method) and _excepts_no_more(later, rule)), not asked_anyway
+    if rule.action_for(method) == Action.PAYMENT:  # whose approval cannot be widened to the rule
+        yield (lambda later: later.action_for(method) == Action.PAYMENT), True
+    if rule.anonymous:  # an observed request keeps its cookies
+        yield (lambda _: True), True
     if rule.conditions:
-        yield lambda later: bool(later.conditions)
+        yield (lambda later: bool(later.conditions)), False
     if rule.credential:
-        yield lambda later: later.credential == rule.credential
+        yield (lambda later: later.credential == rule.credential), True
     if rule.unscannable == "refuse" and not rule.passthrough:
-        yield lambda later: later.unscannable == "refuse"
+        yield (lambda later: later.unscannable == "refuse"), False
 
 
 def _excepts_no_more(later: AllowRule, rule: AllowRule) -> bool:
@@ -112,13 +122,15 @@ def _excepts_no_more(later: AllowRule, rule: AllowRule) -> bool:
     )
 
 
-def _lifted(after: View, scope: Scope[AllowRule], method: str, keeps: _Test) -> Iterator[Suspect]:
+def _lifted(
+    after: View, scope: Scope[AllowRule], method: str, keeps: _Test, *, observed: bool
+) -> Iterator[Suspect]:
     def is_kept(where: Scope[AllowRule], *, lax: bool) -> bool:
         return any(keeps(later.rule) for later in after.allows_over(where, method, lax=lax))
 
     if is_kept(scope, lax=True):
         return
-    if after.observes:
+    if observed:
         yield Suspect(scope.rule.name, method, scope, scope)
     for granted in after.allows_beside(scope, method):
         if not is_kept(granted, lax=False) and not after.barring(granted, method):
@@ -160,4 +172,5 @@ def _holds(after: View, scopes: list[Scope[AllowRule]], key: str | None) -> bool
     def keeps(later: AllowRule) -> bool:
         return any(limit.key == key for limit in after.tool.rule_limits[later.name])
 
-    return not any(any(_lifted(after, scope, method, keeps)) for scope in scopes for method in scope.methods)
+    parts = ((scope, method) for scope in scopes for method in scope.methods)
+    return not any(any(_lifted(after, *part, keeps, observed=after.observes)) for part in parts)

@@ -77,8 +77,9 @@ def _with_value(data: Any, steps: tuple[str, ...], value: object) -> object:
 
 def _fault(source: Source, overrides: _Overrides, steps: tuple[Step, ...], message: str) -> Fault:
     place = Place(source, steps)
+    only_in_a_variable = place.fault("").key != ".".join(map(str, steps))
     for overridden, variable in overrides.items():
-        within = steps[: len(overridden)] == overridden
-        if within or (overridden[: len(steps)] == steps and place.fault("").key != ".".join(map(str, steps))):
+        within = tuple(step for step in steps if step in overridden) == overridden  # a union adds its label
+        if within or (only_in_a_variable and overridden[: len(steps)] == steps):
             return Fault(variable, None, "", message)
     return place.fault(message)

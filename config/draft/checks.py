@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from keyhatch.config.draft import Draft, goes_to
+from keyhatch.config.draft.notes import Notes
+from keyhatch.config.draft.preset_use import goes_to
 from keyhatch.config.files.faults import Fault
 from keyhatch.config.globs import params_in
 from keyhatch.config.index import Index
@@ -18,23 +19,23 @@ from keyhatch.config.verdict import Action
 type _Complaint = tuple[Rule, str, str]  # the rule, its key, and what is wrong
 
 
-def check_policy(policy: Policy, draft: Draft) -> Iterator[Fault]:
-    for rule, key, message in _complaints(policy, draft):
-        yield draft.rule_places[rule.name].at(key).fault(message)
+def check_policy(policy: Policy, notes: Notes) -> Iterator[Fault]:
+    for rule, key, message in _complaints(policy, notes):
+        yield notes.rules[rule.name].at(key).fault(message)
     for name, credential in policy.credentials.items():
         for message in _too_wide(credential.hosts):
-            yield draft.credential_places[name].at("hosts").fault(message)
+            yield notes.credentials[name].at("hosts").fault(message)
 
 
-def _complaints(policy: Policy, draft: Draft) -> Iterator[_Complaint]:
+def _complaints(policy: Policy, notes: Notes) -> Iterator[_Complaint]:
     for deny in policy.denies:
         if _params_of(deny):
             yield deny, "", "a deny rule for every tool cannot use a param. Move it into the tool"
     for tool in policy.tools.values():
         for rule in tool.own_rules:
             yield from ((rule, "host", message) for message in _too_wide(rule.host))
-            yield from _credential(policy, draft, rule)
-        if draft.broken.isdisjoint(tool.members):
+            yield from _credential(policy, notes, rule)
+        if notes.incomplete.isdisjoint(tool.members):
             undeclared = list(_undeclared_params(policy, tool))
             yield from undeclared or _two_credentials(tool)
         yield from _passthrough(policy, tool)
@@ -46,14 +47,14 @@ def _too_wide(hosts: tuple[HostPattern, ...]) -> Iterator[str]:
             yield f"{host.name[2:]} is a public suffix, under which anyone can register. Name a domain in it"
 
 
-def _credential(policy: Policy, draft: Draft, rule: AllowRule) -> Iterator[_Complaint]:
+def _credential(policy: Policy, notes: Notes, rule: AllowRule) -> Iterator[_Complaint]:
     if (name := rule.credential) is None:
         return
-    if name not in draft.credential_places:
+    if name not in notes.credentials:
         yield (
             rule,
             "credential",
-            f"there is no credential `{name}`. {suggestion(name, draft.credential_places)}",
+            f"there is no credential `{name}`. {suggestion(name, notes.credentials)}",
         )
     credential = policy.credentials.get(name)
     if credential and (strangers := [host for host in rule.host if not goes_to(credential, host)]):
