@@ -5,7 +5,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
@@ -25,7 +25,7 @@ from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Code, Refused, builtin
 from keyhatch.config.settings.audit import AuditSettings
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 SYNC_EVERY = 0.1
 SHIP_EVERY = 0.25
@@ -85,7 +85,7 @@ class Audit:
 
     async def recent_refusals(self, caller: Caller) -> Sequence[RequestRecord]:
         """The latest refusals of the caller's task and tool, on any worker, newest first."""
-        await self.flush()
+        await self._hand_over()  # with no summaries, or a sandbox could have one written for each refusal
         query = TokenQuery(token=caller.token.reveal())
         return (
             await self._link.call("/v1/worker/audit/refusals", query, RecentRefusals, repeatable=True)
@@ -100,13 +100,8 @@ class Audit:
 
     async def flush(self) -> None:
         """Try to hand the broker all that has finished. What it does not take now is shipped later."""
-        try:
-            async with asyncio.timeout(LONGEST_FLUSH):
-                await self._summarise()
-                await self._sync()
-                await self._ship_own()
-        except (OSError, Refused) as error:
-            logger.debug("Could not flush the audit spool: %r", error)
+        await self._summarise()
+        await self._hand_over()
 
     async def close(self) -> None:
         """Call it once `run` has stopped."""
@@ -122,6 +117,12 @@ class Audit:
             self._spool.write_final(report.request_id.encode(), _encode(report))
         except OSError:
             self._unwritten.append(report)
+
+    async def _hand_over(self) -> None:
+        with suppress(OSError, Refused):  # the loops meet the same fault, and log it
+            async with asyncio.timeout(LONGEST_FLUSH):
+                await self._sync()
+                await self._ship_own()
 
     async def _summarise(self) -> None:
         if not self._stuck:
@@ -171,7 +172,7 @@ async def _repeat(interval: float, step: Callable[[], Awaitable[None]], purpose:
             failing = False
         except (OSError, Refused) as error:
             if not failing:
-                logger.error("Cannot %s, and will keep trying: %s", purpose, error)
+                log.error("Cannot %s, and will keep trying: %s", purpose, error)
             failing = True
         await asyncio.sleep(interval)
 

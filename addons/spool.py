@@ -192,7 +192,10 @@ def _sync(files: list[int]) -> None:
 def _unfinished(segments: list[Path]) -> dict[bytes, bytes]:
     reports = {}
     for segment in segments:
-        for mark, request_id, report in _parse(segment.read_bytes()):
+        with segment.open("rb") as file:
+            os.fsync(file)  # its writer may have died before it did
+            data = file.read()
+        for mark, request_id, report in _parse(data):
             if mark == AHEAD:
                 reports[request_id] = report
             else:

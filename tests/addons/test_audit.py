@@ -151,6 +151,15 @@ async def test_a_tool_is_shown_only_its_own_latest_refusals(broker, task, tmp_pa
     assert [record.path for record in recent] == [f"/{number}" for number in range(11, 1, -1)]
 
 
+async def test_asking_for_refusals_is_no_way_to_get_a_record_for_each(broker, task, tmp_path):
+    async with auditing(broker, tmp_path, refusals_per_minute=1) as (audit, identity):
+        caller = await identity.authenticate(authorization(task, "reader"))
+        for _ in range(5):
+            audit.finish(begin(audit, task, started=0))
+            await audit.recent_refusals(caller)
+    assert [record["count"] for record in reports(broker, task)] == [1, 4]
+
+
 def test_a_spool_that_cannot_be_made_stops_the_worker_with_the_cause(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Problem, match=r"audit spool in .*Not a directory"):
