@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 
 from keyhatch.addons.wire import Headers, Relay, Reply, RequestHead, ResponseHead, Route, header, without
+from keyhatch.config.refusal import Refused
 from keyhatch.config.settings.proxy import ProxyLimits
 from keyhatch.proxy.engine import failures, heads
 from keyhatch.proxy.engine.failures import Malformed, Unanswered
@@ -45,7 +47,8 @@ class LiveExchange:
         self._client = client
         self._stream = stream
         self._owes_continue = arrival.expects_continue
-        self._forwarded = False
+        self._settled = False
+        self._postponed: Reply | None = None
         self._origin: Stream[RequestHead] | None = None
 
     @property
@@ -61,12 +64,25 @@ class LiveExchange:
             return await inbox.peek(size), inbox.ended
 
     def reply(self, reply: Reply) -> None:
-        send_reply(self._stream, reply, self.head.method)
+        self._settled = True
+        if reply.head.status < 300 and self._still_sending():
+            self._postponed = reply
+        else:
+            send_reply(self._stream, reply, self.head.method)
+
+    async def conclude(self) -> None:
+        """Send a success that had to wait. git hangs if one comes while it is still uploading."""
+        if self._postponed and not self._stream.begun:
+            with suppress(Refused):
+                async with Watch(self._session.watches) as watch:
+                    while await self._stream.inbox.read():
+                        watch.progress()
+            send_reply(self._stream, self._postponed, self.head.method)
 
     async def forward(self, head: RequestHead, route: Route, relay: Relay) -> None:
-        if self._forwarded or self._stream.done:
+        if self._settled:
             raise RuntimeError("this request has already been forwarded or answered")
-        self._forwarded = True
+        self._settled = True
         head = heads.outbound(head, route)
         try:
             async with Watch(self._session.watches) as watch:
@@ -155,6 +171,12 @@ class LiveExchange:
         self._stream.begun = True
         limit = self._session.limits.websocket_message
         await relay_websocket(client.switch(response), origin.hand_over(), relay, watch, limit)
+
+    def _still_sending(self) -> bool:
+        """And will finish unprompted, which a gRPC stream need not."""
+        if self._stream.inbox.ended or self._stream.begun or self._owes_continue:
+            return False
+        return not (header(self.head.headers, b"content-type") or b"").startswith(b"application/grpc")
 
     def _invite_body(self) -> None:
         if self._owes_continue:

@@ -189,7 +189,9 @@ class Session:
             assert isinstance(connection, ClientHttp1)
             await self._visit.connect(LiveTunnel(self, connection, stream, arrival.head, self._open_inside))
         else:
-            await self._visit.request(LiveExchange(self, connection, stream, arrival))
+            exchange = LiveExchange(self, connection, stream, arrival)
+            await self._visit.request(exchange)
+            await exchange.conclude()
 
     def _spawn(self, work: Coroutine[Any, Any, None], stream: Stream[ResponseHead] | None = None) -> None:
         asyncio.Task(self._run(work, stream), loop=asyncio.get_running_loop(), eager_start=True)

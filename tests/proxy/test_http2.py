@@ -10,6 +10,7 @@ import grpc
 import pytest
 from hyperframe.frame import GoAwayFrame, RstStreamFrame
 
+from keyhatch.addons.wire import Reply, ResponseHead
 from tests.harness.engine import PassRelay
 from tests.harness.http2 import H2Answer, H2Origin
 from tests.harness.origin import Answer, Origin
@@ -277,3 +278,21 @@ def test_a_response_that_is_shorter_than_it_says_is_the_origins_failure(engine, 
     with engine.h2() as client:
         assert client.request().headers["x-code"] == "upstream_failed"
         assert client.request("HEAD").headers["content-length"] == "5"
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "waits"),
+    [(200, "text/plain", True), (403, "text/plain", False), (200, "application/grpc", False)],
+)
+def test_a_local_success_waits_for_the_end_of_the_upload_unless_it_is_grpc(engine, status, kind, waits):
+    async def answer(exchange):
+        exchange.reply(Reply(ResponseHead(status, ())))
+
+    engine.gate.on_request = answer
+    with engine.h2() as client:
+        upload = client.begin("POST", fields={"content-type": kind}, end=False)
+        client.send(upload, bytes(3_000_000))
+        client.request()
+        assert (client.responses[upload].status is None) == waits
+        client.send(upload, b"", end=True)
+        assert client.response(upload).status == status
