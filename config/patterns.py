@@ -19,7 +19,7 @@ _MOST_INSTRUCTIONS = 2_000
 
 # One lexeme of RE2's syntax: either punctuation, or an atom, which stands for one character or a `\b`.
 _LEXEME = re.compile(
-    r"""(?P<name>\(\?P?<\w+>) | \(\?[a-zA-Z-]*[:)] | \{\d+(?:,\d*)?\} | [()|*+?]
+    r"""(?P<name>\(\?P?<\w+>) | \(\?[a-zA-Z-]*[:)] | (?P<count>\{\d+(?:,\d*)?\}) | [()|*+?]
     | (?P<atom> \[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]
               | \\[xpP]\{[^}]*\} | \\x.. | \\[pP]. | \\[0-7]{1,3} | \\. | . )""",
     re.VERBOSE | re.DOTALL,
@@ -56,6 +56,8 @@ def beginnings(regex: str) -> str:
 def _or_the_end(lexeme: re.Match[str]) -> str:
     if lexeme["atom"]:
         return rf"(?:{lexeme[0]}|\z)"
+    if lexeme["count"]:
+        return "*"  # a little generous, and far fewer states
     return "(?:" if lexeme["name"] else lexeme[0]
 
 

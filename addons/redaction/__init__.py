@@ -6,14 +6,18 @@ well-known formats. A response is searched only for the values, and only if it c
 """
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
 
 from keyhatch.addons.redaction.screen import Screen
 from keyhatch.addons.redaction.terms import Terms
+from keyhatch.addons.scanner.forms import Value
+from keyhatch.addons.scanner.spans import Mask
 from keyhatch.addons.scanner.stream import Scanner
 from keyhatch.addons.scanner.tokens import tokens_of
-from keyhatch.addons.scanner.values import Value, Values
+from keyhatch.addons.scanner.values import Directory, Values
 from keyhatch.config.patterns import builtin_patterns
 from keyhatch.config.policy import Policy
 from keyhatch.config.request import Request
@@ -27,21 +31,18 @@ _MOST_VALUES = 256  # of one credential in one task; the oldest goes first
 _URL_SIGNATURE = re.compile(r"([?&](?:x-amz-|x-goog-)?(?:sig|signature|security-token)=)([\w%+/=.~-]+)", re.I)
 
 
+@dataclass(frozen=True, slots=True)
 class _Task:
-    __slots__ = ("by_name", "values")
-
-    def __init__(self) -> None:
-        self.by_name: dict[str, dict[Secret, Value]] = {}
-        self.values = Values()
+    by_name: dict[str, list[Value]] = field(default_factory=dict)  # oldest first
+    values: Values = field(default_factory=Values)
 
 
 class Redaction:
     def __init__(self) -> None:
         self._policy: Policy | None = None
         self._tokens = tokens_of(builtin_patterns())
-        self._tasks: dict[str, _Task] = {}
-        self._everyones = Values()
-        self._holders: Counter[Value] = Counter()
+        self._tasks: defaultdict[str, _Task] = defaultdict(_Task)
+        self._everyones = Directory()
 
     def use(self, policy: Policy) -> None:
         self._policy = policy
@@ -49,51 +50,35 @@ class Redaction:
 
     def learn(self, task: str, name: str, values: Iterable[Secret]) -> None:
         """Earlier values stay known: an origin may echo one long after it was replaced."""
-        held = self._task(task)
-        learnt = held.by_name.setdefault(name, {})
+        held = self._tasks[task]
+        learnt = held.by_name.setdefault(name, [])
         for secret in values:
-            if secret not in learnt:
-                learnt[secret] = Value(name if name == TASK_TOKEN else f"credential:{name}", secret)
-                held.values.add(learnt[secret])
-                self._hold(learnt[secret])
-            if len(learnt) > _MOST_VALUES:
-                oldest = learnt.pop(next(iter(learnt)))
-                held.values.remove(oldest)
-                self._let_go(oldest)
+            if (value := Value(name if name == TASK_TOKEN else f"credential:{name}", secret)) not in learnt:
+                learnt.append(value)
+                self._everyones.add(value)
+                if len(learnt) > _MOST_VALUES:
+                    self._everyones.remove(learnt.pop(0))
+                held.values.replace(chain(*held.by_name.values()))
 
     def forget(self, task: str) -> None:
         """Screens that are still open keep what they know."""
-        if held := self._tasks.pop(task, None):
-            for learnt in held.by_name.values():
-                for value in learnt.values():
-                    self._let_go(value)
+        for value in chain(*self._tasks.pop(task, _Task()).by_name.values()):
+            self._everyones.remove(value)
 
     def mask(self, text: str, task: str | None = None) -> str:
         """For logs and records, so no exception applies. Without a live task, every task's values count."""
         held = self._tasks.get(task) if task else None
         scanner = Scanner(self._tokens, held.values if held else self._everyones)
-        masked = scanner.mask(text.encode(errors="surrogatepass")).decode(errors="replace")
-        return _URL_SIGNATURE.sub(lambda match: match[1] + "*" * len(match[2]), masked)
+        raw = text.encode(errors="surrogatepass")
+        masked = text if scanner.is_clean(raw) else scanner.mask(raw).decode(errors="replace")
+        return _URL_SIGNATURE.sub(_hide_signature, masked) if "=" in masked else masked
 
     def screen(self, task: str, grant: Grant, request: Request, allow: Allow) -> Screen:
         if not self._policy:
             raise RuntimeError("no policy has been loaded")
-        held = self._task(task)
-        terms = Terms.of(self._policy, grant, request, allow, held.by_name)
-        return Screen(terms, self._tokens, held.values)
+        held = self._tasks[task]
+        return Screen(Terms.of(self._policy, grant, request, allow, held.by_name), self._tokens, held.values)
 
-    def _task(self, task: str) -> _Task:
-        if task not in self._tasks:
-            self._tasks[task] = _Task()
-        return self._tasks[task]
 
-    def _hold(self, value: Value) -> None:
-        self._holders[value] += 1
-        if self._holders[value] == 1:
-            self._everyones.add(value)
-
-    def _let_go(self, value: Value) -> None:
-        self._holders[value] -= 1
-        if not self._holders[value]:
-            del self._holders[value]
-            self._everyones.remove(value)
+def _hide_signature(match: re.Match[str]) -> str:
+    return match[1] + Mask.TEXT.of(len(match[2])).decode()

@@ -63,10 +63,11 @@ class Range:
 
 def widen(headers: Headers) -> tuple[Headers, Range | None]:
     """Several ranges at once are dropped, so the origin sends everything, as any server may."""
-    name = next((name for name in _RANGE_HEADERS if header(headers, name) is not None), None)
-    if name is None:
+    name = next((name for name in _RANGE_HEADERS if header(headers, name)), None)
+    value = name and header(headers, name)
+    if not name or not value or b"bytes" not in value.lower():  # some APIs page with `items=0-9`
         return headers, None
-    asked = _RANGE.fullmatch(header(headers, name) or b"")
+    asked = _RANGE.fullmatch(value)
     others = without(headers, frozenset(_RANGE_HEADERS))
     if not asked or (asked[1] and asked[2] and int(asked[1]) > int(asked[2])):
         return others, None

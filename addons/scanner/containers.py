@@ -8,32 +8,33 @@ from contextlib import suppress
 from keyhatch.addons.scanner.decoders import Decoder, Steps, Undecodable
 from keyhatch.addons.scanner.encoders import Wrapper
 
-_LONGEST_CHUNK_HEAD = 1024
-_CHUNK_HEAD = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;[\w=*-]+)*\r\n")
+_LONGEST_LINE = 256
+_CHUNK_HEAD = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;chunk-signature=[0-9a-f*]+)?\r\n")
+_CHUNK_END = re.compile(rb"\r\n")
+_TRAILER = re.compile(rb"(?:x-amz-(?:checksum-\w+|trailer-signature): ?[0-9a-z+/=*]+)?\r?\n", re.I)
 _PACKET_LENGTH = re.compile(rb"[0-9a-f]{4}")
 _OFFSET_DELTA, _REF_DELTA = 6, 7
 
 
 class AwsChunked(Decoder):
-    """The data of S3's streaming uploads, joined, and then their trailers."""
+    """The data of S3's streaming uploads, joined. Between its chunks may stand only what S3 expects."""
 
     def read(self) -> Steps[None]:
         yield from self.between_frames(None)
-        while size := (yield from self._chunk_size()):
+        while size := int((yield from self._line(_CHUNK_HEAD))[1], 16):
             yield from self.copy(size)
-            if (yield from self.take(2)) != b"\r\n":
-                raise Undecodable("it is not valid aws-chunked")
+            yield from self._line(_CHUNK_END)
         self.complete = True
-        yield from self.copy(sys.maxsize)
+        while True:
+            yield from self._line(_TRAILER)
 
-    def _chunk_size(self) -> Steps[int]:
-        while not (end := self.buffer.find(b"\n", 0, _LONGEST_CHUNK_HEAD) + 1):
-            if len(self.buffer) >= _LONGEST_CHUNK_HEAD:
-                break
+    def _line(self, expected: re.Pattern[bytes]) -> Steps[re.Match[bytes]]:
+        while b"\n" not in self.buffer and len(self.buffer) < _LONGEST_LINE:
             yield None
-        if not (head := _CHUNK_HEAD.fullmatch((yield from self.take(end)))):
+        line = yield from self.take(self.buffer.find(b"\n", 0, _LONGEST_LINE) + 1)
+        if not (match := expected.fullmatch(line)):
             raise Undecodable("it is not valid aws-chunked")
-        return int(head[1], 16)
+        return match
 
 
 class GitPush(Decoder):

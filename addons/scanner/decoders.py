@@ -180,21 +180,23 @@ class Zstd(Decoder):
 
 
 class Nested(Decoder):
-    """One format inside another. The inner one must leave nothing unread, which rules out zstd."""
+    """One format inside another. The inner one should seldom leave input unread, which rules out zstd."""
 
     def __init__(self, outer: Decoder, inner: Decoder) -> None:
         super().__init__()
         self._outer, self._inner = outer, inner
+        self._unread = 0
 
     @property
     def unread(self) -> int:
-        return self._outer.unread
+        return self._unread
 
     def read(self) -> Steps[None]:
         while True:
             data = yield from self.take_all()
             for piece in self._outer.decode(data):
                 yield from self._inner.decode(piece)
+            self._unread = self._unread + len(data) if self._inner.unread else self._outer.unread
             self.complete = self._outer.complete and self._inner.complete
 
 

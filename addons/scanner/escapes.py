@@ -7,15 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
+from typing import Any
 
-_SHORTEST_STRETCH = 2048  # so that a text of many short lines is not decoded one line at a time
+from keyhatch.config.patterns import compile_regex
+
 _UNFINISHED = re.compile(rb"(?:%[0-9a-f]?|\\ud[89ab]..(?:\\(?:u.{0,3})?)?|\\(?:u[0-9a-f]{0,3})?)\Z", re.I)
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 
 @dataclass(frozen=True, slots=True)
 class _Scheme:
-    sign: re.Pattern[bytes]  # an escape that could hide a secret from a plain search
+    opener: bytes
+    fences: bytes  # those that it would always escape, so that no escaped secret spans one
+    sign: Any  # an escape that could hide a secret from a plain search
     escape: re.Pattern[bytes]
     undo: Callable[[bytes], bytes]
 
@@ -35,13 +39,14 @@ _JSON = re.compile(
     rb'(\\(?:["\\/bfnrt]|u[Dd][89ABab][0-9A-Fa-f]{2}\\u[Dd][C-Fc-f][0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}))'
 )
 _SCHEMES = (
-    _Scheme(_PERCENT, _PERCENT, _undo_percent),
-    _Scheme(re.compile(rb"\\(?:/|u[0-9A-Fa-f]{4})"), _JSON, _undo_json),
+    _Scheme(b"%", b"\n ", compile_regex("%[0-9A-Fa-f]{2}"), _PERCENT, _undo_percent),
+    # The escapes that JSON demands are too common to decode, so values and patterns allow for them instead.
+    _Scheme(b"\\", b"\n", compile_regex(r"\\(?:/|u00(?:1[Bb]|[2-7][0-9A-Fa-f]))"), _JSON, _undo_json),
 )
 
 
 class View:
-    """Some whole lines of a text, decoded. No escaped secret spans lines: its breaks would be escaped too."""
+    """A stretch of a text, decoded."""
 
     def __init__(self, source: bytes, start: int, end: int, scheme: _Scheme) -> None:
         self._start = start
@@ -75,14 +80,15 @@ class View:
 
 
 def views(text: bytes) -> Iterator[View]:
-    """One for each stretch of lines that holds escapes. Each begins with the line break before it."""
+    """One for each stretch that holds escapes, from the fence before it up to the next."""
     for scheme in _SCHEMES:
-        end = 0
-        while sign := scheme.sign.search(text, end):
-            start = max(text.rfind(b"\n", end, sign.start()), end)
-            line_end = text.find(b"\n", sign.end() + _SHORTEST_STRETCH)
-            end = len(text) if line_end < 0 else line_end
+        end, stretch = 0, 1
+        while scheme.opener in text and (sign := scheme.sign.search(text, end)):
+            start = max(end, *(text.rfind(fence, end, sign.start()) for fence in scheme.fences))
+            ends = (text.find(fence, sign.start() + stretch) for fence in scheme.fences)
+            end = min((each for each in ends if each >= 0), default=len(text))
             yield View(text, start, end, scheme)
+            stretch *= 2  # or a text of many short words would be decoded a word at a time
 
 
 def unfinished_escape(text: bytes) -> int:

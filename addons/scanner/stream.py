@@ -44,7 +44,8 @@ class Scanner:
     def _settled(self, text: bytes, finished: bytes, decoded: list[View]) -> int:
         in_views = [view.to_source(self._pending(view.text)) for view in decoded if view.end == len(finished)]
         # What looks like part of an escape may be the next character of a secret, escaped or as it is.
-        return min(*map(self._pending, {text, finished}), *in_views, len(finished))
+        as_it_is = self._pending(text) if len(finished) < len(text) else len(text)
+        return min(self._pending(finished), as_it_is, *in_views)
 
     def _pending(self, text: bytes) -> int:
         return min(finder.pending(text) for finder in self._finders)

@@ -12,11 +12,11 @@ import re2
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.config.patterns import SECRET_GROUP, beginnings, compile_regex
 
-LONGEST_TOKEN = 64 * 1024
+LONGEST_TOKEN = 32 * 1024
 CONTEXT = 32  # the bytes before a match that decide whether it is one
 
 # What may stand before a token: no letter or digit, unless it ends an escape or a terminal's colour code.
-_BOUNDARY = r"(?:[^0-9A-Za-z]|\\[nrt]|\x1b\[[0-9;]*[mK])"
+_BOUNDARY = r"(?:[^0-9A-Za-z]|\\[nrt]|\\u[0-9A-Fa-f]{4}|\x1b\[[0-9;]*[mK])"
 # In protobuf and in git's deltas a length comes first, and that byte may happen to be a letter.
 _AFTER_A_LENGTH = r"(?:[^0-9A-Za-z][0-9A-Za-z]?|\\[nrt])"
 

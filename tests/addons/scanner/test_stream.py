@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keyhatch.addons.scanner.forms import Value
 from keyhatch.addons.scanner.stream import Scanner, Stream
 from keyhatch.addons.scanner.tokens import LONGEST_TOKEN, tokens_of
-from keyhatch.addons.scanner.values import Value, Values
+from keyhatch.addons.scanner.values import Values
 from keyhatch.config.patterns import builtin_patterns
 from keyhatch.config.secret import Secret
 from tests.harness.keys import ENCODINGS, SAMPLES, github_token, noise
@@ -19,9 +20,7 @@ AWKWARD = 'pä ss"\\w%41rd/😀\n2nd line'
 
 
 def scanner_of(*secrets):
-    values = Values()
-    for secret in secrets:
-        values.add(Value("known", Secret(secret)))
+    values = Values(Value("known", Secret(secret)) for secret in secrets)
     return Scanner(tokens_of(builtin_patterns()), values)
 
 

@@ -1,0 +1,46 @@
+"""The ways in which a value that we hold may be written."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keyhatch.addons.scanner.spans import Mask
+from keyhatch.config.secret import Secret
+
+SHORTEST = 6  # anything shorter is all over ordinary data
+
+_UNICODE_DIGITS = re.compile(rb"(?<=\\u)[0-9a-f]{4}")
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    kind: str
+    secret: Secret
+
+    def forms(self) -> dict[bytes, Mask]:
+        """Each way to write it but for escapes, which the scanner undoes. Not kept, so tasks stay small."""
+        text = self.secret.reveal().strip()
+        raw = text.encode(errors="surrogateescape")
+        if len(raw) < SHORTEST:
+            return {}
+        written = (raw, raw.replace(b" ", b"+"), *_in_json(text))
+        plain = dict.fromkeys(written, Mask.NUMBER if raw.isdigit() else Mask.TEXT)
+        in_hex = dict.fromkeys((raw.hex().encode(), raw.hex().upper().encode()), Mask.HEX)
+        return plain | in_hex | dict.fromkeys(_in_base64(raw), Mask.BASE64)
+
+
+def _in_json(text: str) -> Iterator[bytes]:
+    yield (in_ascii := json.dumps(text)[1:-1].encode())
+    if b"\\u" in in_ascii:
+        yield _UNICODE_DIGITS.sub(lambda digits: digits[0].upper(), in_ascii)
+        yield json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="surrogateescape")
+
+
+def _in_base64(raw: bytes) -> Iterator[bytes]:
+    """At each alignment, the characters that do not depend on what stands before or after."""
+    for shift, skipped in enumerate((0, 2, 3)):
+        core = b64encode(bytes(shift) + raw)[skipped : (shift + len(raw)) * 4 // 3]
+        yield from (core, core.translate(_URL_SAFE))
