@@ -39,7 +39,7 @@ SIGNER_PARAMETERS = _names("""
     awsaccesskeyid googleaccessid x-amz-algorithm x-amz-credential x-amz-security-token x-goog-credential
 """)
 
-_PARAMETER = re.compile(rb"(?:^|[&;])([^&;=]*)[^&;]*")
+_NAME = re.compile(rb"(?:^|(?<=[&;]))[^&;=]*")
 _ALIKE = bytes.maketrans(b"_. +", b"----")  # CGI and PHP read each of these as an underscore
 
 
@@ -70,8 +70,15 @@ class Unwanted:
         path, _, query = target.partition(b"?")
         if self.parameters.isdisjoint(parameter_names(query)):
             return target
-        kept = (match[0] for match in _PARAMETER.finditer(query) if _fold(match[1]) not in self.parameters)
-        return (path + b"?" + b"".join(kept).lstrip(b"&;")).removesuffix(b"?")
+        pairs = (self._without_hidden(pair) for pair in query.split(b"&") if not self._is_unwanted(pair))
+        return (path + b"?" + b"&".join(pairs)).removesuffix(b"?")
+
+    def _without_hidden(self, pair: bytes) -> bytes:
+        """Some servers also split at semicolons."""
+        return b";".join(part for part in pair.split(b";") if not self._is_unwanted(part))
+
+    def _is_unwanted(self, pair: bytes) -> bool:
+        return _fold(_NAME.findall(pair)[0]) in self.parameters
 
 
 _ANYWHERE = Unwanted(OVERRIDE_HEADERS, OVERRIDE_PARAMETERS)
@@ -89,9 +96,10 @@ def _on_our_hosts(places: tuple[tuple[str | None, str | None], ...], keeps_links
 
 
 def parameter_names(query: bytes) -> list[bytes]:
-    return [_fold(name) for name in _PARAMETER.findall(query)] if query else []
+    return [_fold(name) for name in _NAME.findall(query)] if query else []
 
 
 def _fold(name: bytes) -> bytes:
     """As the most forgiving server would read it."""
-    return unquote_to_bytes(name).partition(b"[")[0].strip().lower().translate(_ALIKE)
+    bare = unquote_to_bytes(name).strip(b" []").partition(b"[")[0].partition(b"\0")[0]
+    return bare.lower().translate(_ALIKE)

@@ -1,159 +1,55 @@
-"""A body on its way through the scanner: as it is, compressed, or as a series of messages."""
+"""A body on its way through the scanner: as it is, or as a series of messages."""
 
 import asyncio
 import sys
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
-from keyhatch.addons.scanner.decoders import PIECE, Decoder, Seam, Undecodable
-from keyhatch.addons.scanner.encoders import Encoder
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.addons.scanner.stream import Scanner, Stream
 
-MOST_KEPT = 2**20  # of a compressed body, and of its text, in case it has to be written anew
-_MOST_HELD = 2 * MOST_KEPT
-_FREE_EXPANSION = 32 * 2**20
-_EXPANSION_RATIO = 200
-_TURN = PIECE  # decoded bytes, after which other streams get a turn
-_PIECES_IN_A_TURN = 1000
+TURN = 64 * 1024  # bytes scanned, after which other streams get a turn
 _MESSAGE_HEAD = 5
 _MESSAGE_FLAGS = (0, 1, 2, 3, 0x80, 0x81)  # the lowest bit means compressed; others mark a stream's trailers
 
 
 class Body(Protocol):
     async def feed(self, data: bytes, *, last: bool) -> bytes:
-        """What may be sent now. Raises `Undecodable`, or whatever the judge raises."""
+        """What may be sent now. Raises `Undecodable`, or whatever its ruling raises."""
 
 
-class Judge(Protocol):
+class Ruling(Protocol):
     def __call__(self, span: Span, *, maskable: bool) -> bool:
         """Whether to mask a secret. Raises to stop the message."""
 
 
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """What to look for in a body, and what may be done about it."""
+
+    scanner: Scanner
+    ruling: Ruling
+    maskable: bool = True
+    resizable: bool = False  # a compressed body changes its length when it is masked
+    lenient: bool = False  # what cannot be decoded is scanned as it is
+
+    def unmaskable(self) -> "Scan":
+        return replace(self, maskable=False)
+
+
 class Plain:
-    def __init__(self, scanner: Scanner, judge: Judge, *, maskable: bool) -> None:
-        self._stream = Stream(scanner, lambda span: judge(span, maskable=maskable))
+    def __init__(self, scan: Scan) -> None:
+        self._stream = Stream(scan.scanner, partial(scan.ruling, maskable=scan.maskable))
 
     async def feed(self, data: bytes, *, last: bool) -> bytes:
         cleared, start = [], 0
-        while len(data) - start > _TURN:
-            cleared.append(self._stream.feed(data[start : start + _TURN]))
-            start += _TURN
+        while len(data) - start > TURN:
+            cleared.append(self._stream.feed(data[start : start + TURN]))
+            start += TURN
             await asyncio.sleep(0)
         return b"".join((*cleared, self._stream.feed(data[start:], last=last)))
-
-
-@dataclass(frozen=True, slots=True)
-class _Mark:
-    """The source up to one offset decodes to the text up to another."""
-
-    source: int
-    text: int
-    seam: Seam | None
-
-
-class Encoded:
-    """Passes the sender's own bytes, each only once all the text that it holds has been cleared.
-
-    To mask a secret it must write the rest of the body itself, and it can begin only at a seam. So while it
-    may mask, it releases bytes only where the sender flushed; at any other point nobody is waiting for them.
-    """
-
-    def __init__(
-        self, scanner: Scanner, judge: Judge, decoder: Decoder, *, maskable: bool, live: bool, lenient: bool
-    ) -> None:
-        """A `live` body is one of unknown length. A `lenient` one passes even if it cannot be decoded."""
-        self._stream = Stream(scanner, self._judge_span)
-        self._judge = judge
-        self._decoder = decoder
-        self._live = live
-        self._fallback = Plain(scanner, judge, maskable=False) if lenient else None
-        self._gave_up = False
-        self._held = bytearray()
-        self._marks: deque[_Mark] = deque()
-        self._released = _Mark(0, 0, decoder.seam)
-        self._decoded = self._cleared = 0
-        self._kept = bytearray() if maskable else None  # the cleared text of what is held
-        self._encoder: Encoder | None = None
-        self._received = 0
-
-    async def feed(self, data: bytes, *, last: bool) -> bytes:
-        if self._fallback and self._gave_up:
-            return await self._fallback.feed(data, last=last)
-        self._received += len(data)
-        if not self._encoder:
-            self._held += data
-        try:
-            return await self._decode(data, last=last)
-        except Undecodable:
-            if not self._fallback or self._encoder:
-                raise
-            self._gave_up = True
-            return await self._fallback.feed(bytes(self._held), last=last)
-
-    async def _decode(self, data: bytes, *, last: bool) -> bytes:
-        rewritten, text = bytearray(), bytearray()
-        for count, piece in enumerate(self._decoder.decode(data), 1):
-            text += piece
-            if len(text) >= _TURN or count % _PIECES_IN_A_TURN == 0:
-                rewritten += self._scan(bytes(text), last=False)
-                text.clear()
-                await asyncio.sleep(0)
-        if last and not self._decoder.complete:
-            raise Undecodable("it ends in the middle of its compressed stream")
-        rewritten += self._scan(bytes(text), last=last)
-        if self._encoder:
-            return bytes(rewritten) + self._encoder.flush(last=last)
-        if last:
-            return bytes(self._held)
-        self._mark(ends_an_event=text.endswith(b"\n\n"))
-        return self._release()
-
-    def _scan(self, text: bytes, *, last: bool) -> bytes:
-        self._decoded += len(text)
-        if self._decoded > _FREE_EXPANSION + _EXPANSION_RATIO * self._received:
-            raise Undecodable(f"it expands more than {_EXPANSION_RATIO} times")
-        cleared = self._stream.feed(text, last=last)
-        self._cleared += len(cleared)
-        if self._encoder:
-            kept, self._kept = self._kept or b"", None
-            return self._encoder.encode(bytes(kept) + cleared)
-        if self._kept is not None:
-            self._kept += cleared
-            if max(len(self._kept), len(self._held)) > MOST_KEPT:
-                self._kept = None
-        return b""
-
-    def _judge_span(self, span: Span) -> bool:
-        seam = self._released.seam if self._kept is not None else None
-        if not self._judge(span, maskable=bool(self._encoder or seam)):
-            return False
-        if seam and not self._encoder:
-            self._encoder = seam()
-            self._held.clear()
-        return True
-
-    def _mark(self, *, ends_an_event: bool) -> None:
-        if self._kept is None or (self._live and (self._decoder.flushed or ends_an_event)):
-            if self._marks and self._marks[-1].text == self._decoded:
-                self._marks.pop()
-            if self._decoded > self._released.text or self._kept is None:
-                source = self._received - self._decoder.unread
-                self._marks.append(_Mark(source, self._decoded, self._decoder.seam))
-
-    def _release(self) -> bytes:
-        before = self._released
-        while self._marks and self._marks[0].text <= self._cleared:
-            self._released = self._marks.popleft()
-        released = bytes(self._held[: self._released.source - before.source])
-        del self._held[: len(released)]
-        if self._kept is not None:
-            del self._kept[: self._released.text - before.text]
-        if len(self._held) > _MOST_HELD:
-            raise Undecodable("too much of it decodes to nothing")
-        return released
 
 
 class Messages:

@@ -1,12 +1,13 @@
 """What a message's head says about its body, and so how that body is read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from keyhatch.addons.redaction.bodies import Body, Encoded, Judge, Messages, Plain
+from keyhatch.addons.redaction.bodies import Body, Messages, Plain, Scan
+from keyhatch.addons.redaction.encoded import Encoded
 from keyhatch.addons.scanner.containers import AwsChunked, GitPush
 from keyhatch.addons.scanner.decoders import CODINGS, Decoder, Nested, Undecodable
-from keyhatch.addons.scanner.stream import Scanner
 from keyhatch.addons.wire import Headers
 
 _GIT_PUSH = b"application/x-git-receive-pack-request"
@@ -18,8 +19,7 @@ _CHECKSUMS = frozenset(
     x-amz-checksum-sha256 x-amz-crc32 x-amz-trailer x-checksum-md5 x-checksum-sha1 x-checksum-sha256
     x-goog-hash x-ms-content-crc64""".split()
 )
-_READ = _CHECKSUMS | {b"content-encoding", b"content-type", b"content-length", b"grpc-encoding"}
-_READ |= {b"connect-content-encoding"}
+_ACCEPT = b"accept-encoding"
 _ACCEPTED = frozenset({b"identity", *CODINGS})
 
 
@@ -33,19 +33,19 @@ class Content:
     checksummed: bool  # a change of one byte would make the receiver reject it
 
     @classmethod
-    def of(cls, headers: Headers) -> "Content":
+    def of(cls, headers: Headers, *, upload: bool) -> "Content":
         fields: dict[bytes, bytes] = {}
         for key, value in headers:
-            if (name := key.lower()) in _READ:
-                fields[name] = fields[name] + b"," + value.lower() if name in fields else value.lower()
-        media_type = fields.get(b"content-type", b"")
+            name = key.lower()
+            fields[name] = fields[name] + b"," + value if name in fields else value
+        media_type = fields.get(b"content-type", b"").lower()
         codings = _list(fields[b"content-encoding"]) if b"content-encoding" in fields else []
         length = fields.get(b"content-length", b"")
         return cls(
             media_type,
             int(length) if length.isdigit() else None,
             tuple([coding for coding in codings if coding not in (b"identity", b"aws-chunked")]),
-            fields.get(b"x-amz-content-sha256", b"").startswith(b"streaming-"),
+            upload and fields.get(b"x-amz-content-sha256", b"").startswith(b"STREAMING-"),
             fields.get(b"grpc-encoding") or fields.get(b"connect-content-encoding", b""),
             not _CHECKSUMS.isdisjoint(fields) or media_type.startswith(_WITH_CHECKSUMS),
         )
@@ -55,28 +55,24 @@ class Content:
         """Whether a string in it follows a byte that gives its length."""
         return b"proto" in self.media_type or self.media_type.startswith((_GIT_PUSH, b"application/grpc"))
 
-    def open(self, scanner: Scanner, judge: Judge, *, maskable: bool, resizable: bool, lenient: bool) -> Body:
-        """A compressed body changes its length when it is masked, so it has to be `resizable` too."""
-        maskable = maskable and not self.checksummed
-
-        def read(decoder: Callable[[], Decoder | None], *, resizable: bool) -> Body:
-            try:
-                if not (opened := decoder()):
-                    return Plain(scanner, judge, maskable=maskable)
-            except Undecodable:
-                if not lenient:
-                    raise
-                return Plain(scanner, judge, maskable=False)
-            live = self.length is None
-            return Encoded(
-                scanner, judge, opened, maskable=maskable and resizable, live=live, lenient=lenient
-            )
-
+    def open(self, scan: Scan) -> Body:
+        if self.checksummed:
+            scan = scan.unmaskable()
         if self.media_type.startswith(_IN_MESSAGES) and not self.codings:
-            return Messages(
-                lambda packed: read(lambda: _coding(self.message_coding) if packed else None, resizable=False)
-            )
-        return read(self._decoder, resizable=resizable)
+            return Messages(partial(self._open_message, replace(scan, resizable=False)))
+        return self._open(scan, self._decoder)
+
+    def _open_message(self, scan: Scan, compressed: bool) -> Body:
+        return self._open(scan, partial(_coding, self.message_coding)) if compressed else Plain(scan)
+
+    def _open(self, scan: Scan, choose_decoder: Callable[[], Decoder | None]) -> Body:
+        try:
+            decoder = choose_decoder()
+        except Undecodable:
+            if not scan.lenient:
+                raise
+            return Plain(scan.unmaskable())
+        return Encoded(scan, decoder, live=self.length is None) if decoder else Plain(scan)
 
     def _decoder(self) -> Decoder | None:
         if len(self.codings) > 1 or (self.aws_chunked and b"zstd" in self.codings):
@@ -91,13 +87,11 @@ class Content:
 
 def accept_only_decodable(headers: Headers) -> Headers:
     """So that an origin does not choose a coding for which its answer would be refused."""
-    return tuple(
-        [(key, _decodable(value) if key.lower() == b"accept-encoding" else value) for key, value in headers]
-    )
+    return tuple((key, _decodable(value) if key.lower() == _ACCEPT else value) for key, value in headers)
 
 
 def _decodable(accepted: bytes) -> bytes:
-    offers = _list(accepted.lower())
+    offers = _list(accepted)
     known = [offer for offer in offers if offer.partition(b";")[0].strip() in _ACCEPTED]
     return accepted if known == offers else b", ".join(known) or b"identity"
 
@@ -109,4 +103,4 @@ def _coding(name: bytes) -> Decoder:
 
 
 def _list(value: bytes) -> list[bytes]:
-    return [item for part in value.split(b",") if (item := part.strip())]
+    return [item for part in value.lower().split(b",") if (item := part.strip())]

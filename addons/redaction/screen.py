@@ -5,12 +5,13 @@ from functools import partial
 
 from keyhatch.addons.redaction import heads
 from keyhatch.addons.redaction.accounts import Unwanted, parameter_names
-from keyhatch.addons.redaction.bodies import MOST_KEPT, Body, Plain
+from keyhatch.addons.redaction.bodies import Plain, Scan
 from keyhatch.addons.redaction.content import Content, accept_only_decodable
-from keyhatch.addons.redaction.judge import Judge, unscannable
+from keyhatch.addons.redaction.encoded import MOST_KEPT
+from keyhatch.addons.redaction.judge import Judge
 from keyhatch.addons.redaction.ranges import Range, widen
+from keyhatch.addons.redaction.side import Side
 from keyhatch.addons.redaction.terms import Terms
-from keyhatch.addons.scanner.decoders import Undecodable
 from keyhatch.addons.scanner.stream import Scanner
 from keyhatch.addons.scanner.tokens import Tokens, tokens_of
 from keyhatch.addons.scanner.values import Values
@@ -34,8 +35,8 @@ class Screen:
         self._judge = Judge(terms)
         self.findings = self._judge.findings
         self._range: Range | None = None
-        self._request = _Side("request")
-        self._response = _Side("response")
+        self._request = Side("request")
+        self._response = Side("response")
 
     async def request_head(self, head: RequestHead, exchange: Exchange) -> RequestHead:
         """The head to send. A small body is scanned now, so that a refusal dials and mints nothing."""
@@ -47,12 +48,7 @@ class Screen:
             headers = accept_only_decodable(headers)
             if head.method == b"GET":
                 headers, self._range = widen(headers)
-        target = self._unwanted.drop_parameters(head.target)
-        return (
-            head
-            if (target, headers) == (head.target, head.headers)
-            else replace(head, target=target, headers=headers)
-        )
+        return replace(head, target=self._unwanted.drop_parameters(head.target), headers=headers)
 
     async def request_data(self, data: bytes) -> bytes:
         return await self._request.feed(data)
@@ -69,10 +65,7 @@ class Screen:
         if not self._terms.scrubs:
             return head
         if head.status >= 200 and head.status not in (204, 304) and self._terms.request.method != "HEAD":
-            try:
-                head = self._open_response(head)
-            except Undecodable as cause:
-                raise unscannable("response", cause) from None
+            head = self._open_response(head)
         return heads.scrub_response(head, self._inbound, self._judge)
 
     async def response_data(self, data: bytes) -> bytes:
@@ -88,95 +81,41 @@ class Screen:
 
     async def message(self, data: bytes, *, outbound: bool) -> bytes:
         if outbound:
-            body = Plain(self._outbound, partial(self._judge.outbound, Place.MESSAGE), maskable=True)
-        elif self._terms.scrubs:
-            body = Plain(self._inbound, partial(self._judge.inbound, Place.MESSAGE), maskable=True)
+            scan = Scan(self._outbound, partial(self._judge.outbound, Place.MESSAGE))
         else:
-            return data
-        return await body.feed(data, last=True)
+            scan = Scan(self._inbound, partial(self._judge.inbound, Place.MESSAGE))
+        return await Plain(scan).feed(data, last=True) if outbound or self._terms.scrubs else data
 
     async def _open_request(self, head: RequestHead, exchange: Exchange) -> RequestHead:
-        content = Content.of(head.headers)
-        scanner = self._outbound
-        if content.has_lengths:
-            scanner = Scanner(tokens_of(self._terms.patterns.regexes, after_lengths=True), self._values)
-        # A registry checks an upload against the digest in its URL.
-        maskable = not self._terms.signs and b"digest" not in parameter_names(head.target.partition(b"?")[2])
-        small = head.length is not None and head.length <= (MOST_KEPT if content.codings else SMALL_BODY)
-        try:
-            body = content.open(
-                scanner,
-                partial(self._judge.outbound, Place.BODY),
-                maskable=maskable,
-                resizable=small or head.length is None,
-                lenient=self._terms.allow.unscannable_ok,
-            )
-        except Undecodable as cause:
-            raise unscannable("request", cause) from None
-        self._request.open(body, head.length)
-        if not small or not head.length:
+        content = Content.of(head.headers, upload=True)
+        small = 0 < (head.length or 0) <= (MOST_KEPT if content.codings else SMALL_BODY)
+        self._request.open(content, self._scan_of_request(content, resizable=small or head.length is None))
+        if not small:
             return head
-        data, _ = await exchange.peek(head.length)
-        length = await self._request.feed_ahead(data)
-        if length == head.length:
+        data, _ = await exchange.peek(head.length or 0)
+        if (length := await self._request.feed_ahead(data)) == head.length:
             return head
         headers = (*without(head.headers, _LENGTH), (b"Content-Length", b"%d" % length))
         return replace(head, headers=headers, length=length)
 
+    def _scan_of_request(self, content: Content, *, resizable: bool) -> Scan:
+        terms, scanner = self._terms, self._outbound
+        if content.has_lengths:
+            scanner = Scanner(tokens_of(terms.patterns.regexes, after_lengths=True), self._values)
+        # A registry checks an upload against the digest in its URL.
+        sealed = terms.signs or b"digest" in parameter_names(terms.request.query.encode())
+        ruling = partial(self._judge.outbound, Place.BODY)
+        return Scan(scanner, ruling, not sealed, resizable, terms.allow.unscannable_ok)
+
     def _open_response(self, head: ResponseHead) -> ResponseHead:
-        content = Content.of(head.headers)
+        content, part = Content.of(head.headers, upload=False), head.status == 206
         if content.length == 0:
             return head
-        part = head.status == 206
-        body = content.open(
-            self._inbound,
-            partial(self._judge.inbound, Place.BODY),
-            maskable=True,
-            resizable=not part,
-            lenient=self._terms.allow.unscannable_ok,
-        )
+        ruling = partial(self._judge.inbound, Place.BODY)
+        scan = Scan(self._inbound, ruling, resizable=not part, lenient=self._terms.allow.unscannable_ok)
+        self._response.open(content, scan)
         if part and self._range:
-            head, body = self._range.narrow(head, body)
-        elif content.codings and not content.checksummed and not part:
-            head = replace(head, headers=without(head.headers, _LENGTH))  # a mask would change it
-        self._response.open(body, content.length)
+            return self._response.trim(head, self._range)
+        if content.codings and not content.checksummed and not part:
+            return replace(head, headers=without(head.headers, _LENGTH))  # a mask would change it
         return head
-
-
-class _Side:
-    """The body of one direction. Until one is opened, any data is an error."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._body: Body | None = None
-        self._left: int | None = None
-        self._ahead: bytes | None = None
-
-    def open(self, body: Body, length: int | None) -> None:
-        self._body, self._left = body, length
-
-    async def feed_ahead(self, data: bytes) -> int:
-        """Scan all of it now, and send the result when the same bytes come by. Gives the result's length."""
-        self._ahead = await self.feed(data) + await self.end()
-        return len(self._ahead)
-
-    async def feed(self, data: bytes) -> bytes:
-        if self._ahead is not None:
-            cleared, self._ahead = self._ahead, b""
-            return cleared
-        if self._left is not None:
-            self._left -= len(data)
-        return await self._scan(data, last=self._left == 0)
-
-    async def end(self) -> bytes:
-        return await self._scan(b"", last=True) if self._body else b""
-
-    async def _scan(self, data: bytes, *, last: bool) -> bytes:
-        if not (body := self._body):
-            raise RuntimeError(f"the {self._name} has more of a body than its head said")
-        if last:
-            self._body = None
-        try:
-            return await body.feed(data, last=last)
-        except Undecodable as cause:
-            raise unscannable(self._name, cause) from None

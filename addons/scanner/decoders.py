@@ -122,13 +122,15 @@ class Deflate(Decoder):
         yield from self.nothing_more()
 
     def _read_stream(self, wrapper: Wrapper) -> Steps[None]:
-        checksum, size = wrapper.checksum(b""), 0
+        checksum, size, ends_an_event = wrapper.checksum(b""), 0, False
         for plain in self.inflate(wrapper):
             if plain is not None:
                 checksum, size = wrapper.checksum(plain, checksum), size + len(plain)
+                ends_an_event = plain.endswith(b"\n\n")  # zlib's rarer kinds of flush leave no other sign
             else:
-                self.flushed = self._recent == _SYNC_FLUSH
-                self.seam = partial(DeflateEncoder, wrapper, (checksum, size)) if self.flushed else None
+                synced = self._recent == _SYNC_FLUSH
+                self.seam = partial(DeflateEncoder, wrapper, (checksum, size)) if synced else None
+                self.flushed = synced or ends_an_event
             yield plain
 
 

@@ -1,48 +1,70 @@
-"""A text with its percent or JSON escapes undone, since every encoder escapes different characters."""
+"""A text with its percent, JSON or HTML escapes undone, since every encoder escapes different characters."""
 
+import html
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any
 
 from keyhatch.config.patterns import compile_regex
 
-_UNFINISHED = re.compile(rb"(?:%[0-9a-f]?|\\ud[89ab]..(?:\\(?:u.{0,3})?)?|\\(?:u[0-9a-f]{0,3})?)\Z", re.I)
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 
-@dataclass(frozen=True, slots=True)
 class _Scheme:
-    opener: bytes
-    fences: bytes  # those that it would always escape, so that no escaped secret spans one
-    sign: Any  # an escape that could hide a secret from a plain search
-    escape: re.Pattern[bytes]
-    undo: Callable[[bytes], bytes]
+    def __init__(
+        self,
+        opener: bytes,
+        *,
+        escape: str,
+        sign: str,
+        begun: str,
+        fences: bytes,
+        undo: Callable[[str], bytes],
+    ) -> None:
+        """The regexes say what follows the opener: in any escape, in one that is worth decoding, and in part
+        of one. No escaped secret spans a fence, because that byte would be escaped too.
+        """
+        first = re.escape(opener.decode())
+        self.opener = opener
+        self.escape = re.compile(f"({first}(?:{escape}))".encode())
+        self.sign = compile_regex(f"{first}(?:{sign})")
+        self.begun = f"{first}(?:{begun})"
+        self.fences = fences
+        self.undo = lru_cache(maxsize=1024)(lambda escape: undo(escape.decode()))
 
 
-@lru_cache(maxsize=1024)
-def _undo_percent(escape: bytes) -> bytes:
-    return bytes([int(escape[1:], 16)])
-
-
-@lru_cache(maxsize=4096)
-def _undo_json(escape: bytes) -> bytes:
-    return str(json.loads(b'"%s"' % escape)).encode(errors="surrogatepass")
-
-
-_PERCENT = re.compile(rb"(%[0-9A-Fa-f]{2})")
-_JSON = re.compile(
-    rb'(\\(?:["\\/bfnrt]|u[Dd][89ABab][0-9A-Fa-f]{2}\\u[Dd][C-Fc-f][0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}))'
-)
+_X = "[0-9A-Fa-f]"
+_ENTITY = f"(?:amp|apos|gt|lt|quot|#[0-9]{{2,7}}|#[Xx]{_X}{{2,6}});"
 _SCHEMES = (
-    _Scheme(b"%", b"\n ", compile_regex("%[0-9A-Fa-f]{2}"), _PERCENT, _undo_percent),
-    # The escapes that JSON demands are too common to decode, so values and patterns allow for them instead.
-    _Scheme(b"\\", b"\n", compile_regex(r"\\(?:/|u00(?:1[Bb]|[2-7][0-9A-Fa-f]))"), _JSON, _undo_json),
+    _Scheme(
+        b"%",
+        escape=_X * 2,
+        sign=_X * 2,
+        begun=f"{_X}?",
+        fences=b"\n ",
+        undo=lambda escape: bytes.fromhex(escape[1:]),
+    ),
+    _Scheme(
+        b"\\",
+        escape=rf'["\\/bfnrt]|u[Dd][89ABab]{_X * 2}\\u[Dd][C-Fc-f]{_X * 2}|u{_X * 4}',
+        sign=f"/|u001[Bb]|u00[2-7]{_X}",  # the rest are too common, so values and patterns allow for them
+        begun=rf"(?:u[Dd][89ABab]{_X * 2}\\?)?(?:u{_X}{{0,3}})?",
+        fences=b"\n",
+        undo=lambda escape: json.loads(f'"{escape}"').encode(errors="surrogatepass"),
+    ),
+    _Scheme(
+        b"&",
+        escape=_ENTITY,
+        sign=_ENTITY,
+        begun=f"[aglq][a-z]{{0,3}}|#[Xx]?{_X}{{0,7}}|",
+        fences=b"\n",
+        undo=lambda escape: html.unescape(escape).encode(),
+    ),
 )
+_UNFINISHED = re.compile(rf"(?:{'|'.join(scheme.begun for scheme in _SCHEMES)})\Z".encode())
 
 
 class View:

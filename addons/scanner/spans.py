@@ -1,7 +1,7 @@
 """Where a secret is, and what takes its place."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
@@ -26,6 +26,9 @@ class Span:
     kind: str
     known: bool = False  # a value that we hold, rather than a match of a pattern
     mask: Mask = Mask.TEXT
+    signs: bytes = field(
+        default=b"", repr=False
+    )  # all in it but letters and digits: the syntax it may overlap
 
 
 class Finder(Protocol):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from string import ascii_letters, digits
 
 from keyhatch.addons.scanner.escapes import View, unfinished_escape, views
 from keyhatch.addons.scanner.spans import Finder, Span
 from keyhatch.addons.scanner.tokens import CONTEXT
 
-type Judge = Callable[[Span], bool]
-"""Says whether to mask a secret, or raises to stop the message."""
+type ShouldMask = Callable[[Span], bool]
+"""It may also raise, to stop the message."""
 
+_LETTERS_AND_DIGITS = (ascii_letters + digits).encode()
 _OPENING = b"\n"  # stands before a text, so that its start is a boundary like any other
 
 
@@ -25,21 +27,21 @@ class Scanner:
     def is_clean(self, text: bytes) -> bool:
         return not self.search(_OPENING + text, last=True)[0]
 
-    def mask(self, text: bytes, judge: Judge = lambda span: True) -> bytes:
-        return Stream(self, judge).feed(text, last=True)
+    def mask(self, text: bytes, should_mask: ShouldMask = lambda span: True) -> bytes:
+        return Stream(self, should_mask).feed(text, last=True)
 
     def search(self, text: bytes, *, last: bool) -> tuple[list[Span], int]:
         """The secrets that begin before some offset, and that offset: no further text can change them."""
         finished = text if last else text[: unfinished_escape(text)]
         decoded = list(views(finished))
         settled = len(text) if last else self._settled(text, finished, decoded)
-        found = [span for finder in self._finders for span in finder.find(text, settled)]
+        found = self._find(text, settled)
         for view in decoded:
-            before = view.from_source(settled)
-            found += [
-                _in_source(span, view) for finder in self._finders for span in finder.find(view.text, before)
-            ]
-        return _distinct(found) if found else found, settled
+            found += [_in_source(span, view) for span in self._find(view.text, view.from_source(settled))]
+        return found and [_with_signs(span, text) for span in _distinct(found)], settled
+
+    def _find(self, text: bytes, before: int) -> list[Span]:
+        return [span for finder in self._finders for span in finder.find(text, before)]
 
     def _settled(self, text: bytes, finished: bytes, decoded: list[View]) -> int:
         in_views = [view.to_source(self._pending(view.text)) for view in decoded if view.end == len(finished)]
@@ -54,9 +56,9 @@ class Scanner:
 class Stream:
     """Gives back as many bytes as it is fed, in the end, and the same bytes unless they are a secret."""
 
-    def __init__(self, scanner: Scanner, judge: Judge) -> None:
+    def __init__(self, scanner: Scanner, should_mask: ShouldMask) -> None:
         self._scanner = scanner
-        self._judge = judge
+        self._should_mask = should_mask
         self._context = _OPENING
         self._held = b""
         self._owed = b""  # the rest of a mask whose start has been released
@@ -71,7 +73,7 @@ class Stream:
         masked, reach = bytearray(text), start + len(self._owed)
         masked[start:reach] = self._owed
         for span in spans:
-            if span.start >= start and self._judge(span):
+            if span.start >= start and self._should_mask(span):
                 masked[span.start : span.end] = span.mask.of(span.end - span.start)
                 reach = max(reach, span.end)
         self._owed = bytes(masked[settled:reach])
@@ -80,6 +82,10 @@ class Stream:
 
 def _in_source(span: Span, view: View) -> Span:
     return replace(span, start=view.to_source(span.start), end=view.to_source(span.end))
+
+
+def _with_signs(span: Span, text: bytes) -> Span:
+    return replace(span, signs=text[span.start : span.end].translate(None, _LETTERS_AND_DIGITS))
 
 
 def _distinct(spans: list[Span]) -> list[Span]:

@@ -1,6 +1,7 @@
 """Text in the shape of real keys, built at run time so that no scanner finds one in this repository."""
 
 import base64
+import html
 import json
 import random
 import string
@@ -102,6 +103,8 @@ ENCODINGS = {
     "json in utf-8": lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
     "json, slashes escaped": lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
     "json at random": _escaped_at_random(_unicode),
+    "html": lambda text: html.escape(text).replace("\n", "&#10;").replace("+", "&#43;"),
+    "html at random": _escaped_at_random(lambda char: f"&#x{ord(char):02X};"),
     "hex": lambda text: text.encode().hex(),
     "HEX": lambda text: text.encode().hex().upper(),
     **{f"base64 + {shift}": _in_base64(base64.b64encode, shift) for shift in range(3)},

@@ -60,7 +60,9 @@ class _Peeked:
 class Screened:
     """One exchange. `sent` and `received` hold what has passed so far, also after a refusal."""
 
-    def __init__(self, url="api.test/v1", method="GET", headers=None, tool="agent", redaction=None):
+    def __init__(
+        self, url="api.test/v1", method="GET", headers=None, tool="agent", redaction=None, read=None
+    ):
         self.host, slash, rest = url.partition("/")
         self.method, self.target, self.headers = (
             method.encode(),
@@ -71,6 +73,7 @@ class Screened:
         self.redaction.use(POLICY)
         self.redaction.learn("task", TASK_TOKEN, [Secret(TOKEN)])
         request = parse_request(self.method, "https", self.host, 443, self.target, self.headers)
+        request = request.with_body(read, complete=True) if read else request
         self.allow = decide(POLICY, Grant(tool), request)
         self.screen = self.redaction.screen("task", Grant(tool), request, self.allow)
         self.head = self.response = None

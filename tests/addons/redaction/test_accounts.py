@@ -25,6 +25,7 @@ async def test_a_sandbox_cannot_bring_its_own_account_to_a_credentials_host(url)
         ("?a=%2f&API_KEY=mine&b", "?a=%2f&b"),
         ("?%74oken=mine&token=again&page_token=2", "?page_token=2"),
         ("?a=1;access.token[]=mine;b=token", "?a=1;b=token"),
+        ("?token=mine;admin=true&[api_key]=mine&&x", "?&x"),
         (f"?{LINK}&x=1", "?x=1"),
     ],
 )

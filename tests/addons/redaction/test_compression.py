@@ -2,12 +2,13 @@ import gzip
 import random
 import struct
 import tracemalloc
+import zlib
 from contextlib import suppress
 
 import pytest
 import zstandard
 
-from keyhatch.addons.redaction.bodies import MOST_KEPT
+from keyhatch.addons.redaction.encoded import MOST_KEPT
 from keyhatch.config.refusal import Refused
 from tests.harness.codings import CODINGS, compress, compress_each, decompress, encoding
 from tests.harness.keys import github_token, noise
@@ -67,7 +68,7 @@ async def test_no_byte_of_an_echo_is_released_at_any_split_of_a_stream(coding):
 
 
 async def test_a_zstd_block_is_held_until_it_is_whole():
-    """A block that does not compress holds the secret in clear, and decodes to nothing before its last byte."""
+    """A block that does not compress holds the secret in clear, before any of it is decoded."""
     first, second, _ = compress_each("zstd", [b"hello\n", SECRET + random.Random(0).randbytes(200)])
     assert SECRET in second[:-1]
     exchange = await Screened().begin(encoding("zstd"))
@@ -199,3 +200,9 @@ async def test_a_credentials_host_is_offered_only_what_can_be_decoded(offered, s
     for url, expected in (("api.test/v1", sent), ("open.test", offered)):
         exchange = await Screened(url, headers={"Accept-Encoding": offered}).send()
         assert named(exchange.head.headers) == {"accept-encoding": expected}
+
+
+async def test_an_event_is_released_after_a_partial_flush_too():
+    packer = zlib.compressobj(wbits=31)
+    packed = packer.compress(b"data: 1\n\n") + packer.flush(zlib.Z_PARTIAL_FLUSH)
+    assert await (await Screened().begin(encoding("gzip"))).screen.response_data(packed) == packed

@@ -110,3 +110,7 @@ async def test_a_secret_in_a_compressed_grpc_message_stops_the_call():
 
 async def test_what_only_claims_to_be_grpc_is_scanned_as_it_is():
     assert (await Screened("open.test", "POST", GRPC).send([KEY])).sent.startswith(b"REDACTED")
+
+
+async def test_a_download_that_repeats_its_uploads_headers_is_a_plain_body():
+    assert (await Screened().receive(b"stored", S3)).received == b"stored"

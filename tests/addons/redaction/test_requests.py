@@ -151,3 +151,15 @@ async def test_a_jwt_may_authenticate_but_not_travel_as_data():
 async def test_findings_do_not_grow_with_the_body():
     exchange = await Screened("open.test", "POST").send(f"{KEY} ".encode() * 4000)
     assert (exchange.sent.count(b"REDACTED"), exchange.findings) == (4000, [("github-token", "body")])
+
+
+async def test_a_mask_never_changes_the_path_that_policy_allowed():
+    assert await refusal(Screened(f"open.test/AccountKey={noise(40)}/comments").send()) == "secret_detected"
+
+
+async def test_a_mask_never_swallows_a_field_that_policy_has_read():
+    start, _, end = private_key(size=384).rpartition("\n")
+    body = json.dumps({"note": start, "amount": 100, "more": end}).encode()
+    assert await refusal(Screened("open.test", "POST", read=body).send(body)) == "secret_detected"
+    whole = json.dumps({"note": private_key(), "amount": 100}).encode()
+    assert json.loads((await Screened("open.test", "POST", read=whole).send(whole)).sent)["amount"] == 100
