@@ -8,6 +8,7 @@ from keyhatch.broker.alerts import delivery as alerts
 from keyhatch.broker.allowance import routes as allowance
 from keyhatch.broker.approvals import routes as approvals
 from keyhatch.broker.audit import routes as audit
+from keyhatch.broker.console import app as console
 from keyhatch.broker.core import Broker
 from keyhatch.broker.credentials import routes as credentials
 
@@ -16,5 +17,6 @@ FEATURES: tuple[Callable[[Broker, FastAPI], None], ...] = (
     alerts.install,  # before those whose start-up may call for an alert
     allowance.install,
     approvals.install,
+    console.install,
     credentials.install,
 )

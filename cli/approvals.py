@@ -9,8 +9,9 @@ from keyhatch.broker.client.calls import segment
 from keyhatch.broker.protocol.approvals import Approval, ApprovalList, ApprovalState
 from keyhatch.cli.connect import connect, moment
 from keyhatch.cli.options import ConfigOption, JsonOption, new_app
-from keyhatch.cli.output import print_json, print_table, printable, say
+from keyhatch.cli.output import print_json, print_table, say
 from keyhatch.config.model import format_size
+from keyhatch.config.printable import printable
 
 app = new_app("List, approve and deny held requests.")
 

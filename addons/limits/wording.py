@@ -22,7 +22,7 @@ def describe(limit: Limit) -> str:
 
 def exceeded(limit: Limit, *, wait: float) -> Refusal:
     """A limit that will lift is a 429. A spent budget is a 403, so that clients do not retry it."""
-    fact = f"{limit.rule} is limited to {describe(limit)}."
+    fact = f"{limit.rule.removesuffix('/limits')} is limited to {describe(limit)}."
     if limit.amount and limit.kind == "concurrent":
         return Refusal(Code.RATE_LIMITED, limit.rule, f"{fact} Let one finish, then retry.", retry_after=1)
     if limit.amount and limit.period:

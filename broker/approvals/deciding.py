@@ -36,9 +36,9 @@ def deny(connection: sa.Connection, broker: Broker, key: Key, approval_id: str, 
 def _check_state(approval: Approval, *open_states: ApprovalState) -> None:
     if approval.state not in open_states:
         by = f" (decided by {approval.decided_by})" if approval.decided_by else ""
-        raise ApiError(409, "not_pending", f"{approval.id} is already {approval.state}{by}")
+        raise ApiError(409, "not_pending", f"the approval {approval.id} is already {approval.state}{by}")
     if approval.expires_at <= now():
-        raise ApiError(409, "not_pending", f"{approval.id} is already expired")
+        raise ApiError(409, "not_pending", f"the approval {approval.id} is already expired")
 
 
 def _decide(

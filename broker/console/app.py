@@ -1,0 +1,65 @@
+"""The console as an application of its own, so that its errors are pages and its headers are never missed."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from urllib.parse import urlencode
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from pydantic import ValidationError
+from sqlalchemy.exc import SQLAlchemyError
+from starlette.exceptions import HTTPException
+
+from keyhatch.broker.console.pages import approvals, audit, reach, refusals, sign_in, tasks
+from keyhatch.broker.console.render import ROOT, go_to, render
+from keyhatch.broker.core import Broker
+from keyhatch.broker.errors import ApiError, translate
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
+        " form-action 'self'; frame-ancestors 'none'; base-uri 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def install(broker: Broker, app: FastAPI) -> None:
+    console = FastAPI(openapi_url=None)
+    console.state.broker = broker
+    console.middleware("http")(_add_headers)
+    for kind in (ApiError, HTTPException, RequestValidationError, ValidationError, SQLAlchemyError):
+        console.add_exception_handler(kind, _error_page)
+    for page in (sign_in, approvals, tasks, refusals, audit, reach):
+        console.include_router(page.router)
+    console.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    for path in ("/", ROOT):
+        app.add_route(path, _to_console, include_in_schema=False)
+    app.mount(ROOT, console)
+
+
+async def _to_console(request: Request) -> RedirectResponse:
+    return go_to("/")
+
+
+async def _add_headers(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
+    response = await call_next(request)
+    response.headers.update(_HEADERS)
+    if "etag" in response.headers:  # a static file may be kept, as long as it is checked
+        response.headers["Cache-Control"] = "no-cache"
+    return response
+
+
+async def _error_page(request: Request, error: Exception) -> Response:
+    if isinstance(error, ValidationError):  # of a form, whose place in the request is the body
+        error = RequestValidationError([item | {"loc": ("body", *item["loc"])} for item in error.errors()])
+    problem = translate(error)
+    if problem.status == 401:
+        wanted = request.url.path + (f"?{request.url.query}" if request.url.query else "")
+        return go_to("/sign-in" + (f"?{urlencode({'next': wanted})}" if request.method == "GET" else ""))
+    return render(request, "error.html", status=problem.status, message=problem.message)

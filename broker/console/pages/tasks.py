@@ -1,0 +1,72 @@
+"""Live and past tasks, and one task's timeline."""
+
+from typing import Annotated, Literal
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Request, Response
+
+from keyhatch.broker.access import CurrentBroker
+from keyhatch.broker.audit.search import find
+from keyhatch.broker.console.render import TASKS, go_to, render
+from keyhatch.broker.console.visitor import Visitor, signed_in
+from keyhatch.broker.core import Broker
+from keyhatch.broker.paging import Paged
+from keyhatch.broker.protocol.audit import AuditQuery
+from keyhatch.broker.protocol.base import Line
+from keyhatch.broker.protocol.keys import Role
+from keyhatch.broker.protocol.tasks import TaskState
+from keyhatch.broker.tasks import store
+from keyhatch.broker.tasks.scope import within
+from keyhatch.broker.tasks.tables import tasks
+
+router = APIRouter(prefix="/tasks")
+
+Reader = Annotated[Visitor, signed_in(*TASKS.roles)]
+
+
+@router.get("")
+def listed(
+    request: Request,
+    page: Paged,
+    visitor: Reader,
+    broker: CurrentBroker,
+    show: Literal["live", "ended"] = "live",
+) -> Response:
+    """The newest first, so `after` counts down."""
+    states = [TaskState.ENDED] if show == "ended" else [TaskState.ACTIVE, TaskState.REVOKING]
+    query = sa.select(tasks.c.seq).where(tasks.c.state.in_(states), within(visitor.key, tasks.c.id))
+    query = query.where(tasks.c.seq < page.after) if page.after else query
+    with broker.database.read() as connection:
+        numbers = connection.scalars(query.order_by(tasks.c.seq.desc()).limit(page.limit + 1)).all()
+        found = broker.tasks.described(
+            connection, store.where(connection, tasks.c.seq.in_(numbers[: page.limit]))
+        )
+    following = numbers[page.limit - 1] if len(numbers) > page.limit else None
+    return render(
+        request, "tasks.html", tasks=found[::-1], show=show, next=following, observing=_observing(broker)
+    )
+
+
+@router.get("/{task_id}")
+def one(request: Request, task_id: Line, page: Paged, visitor: Reader, broker: CurrentBroker) -> Response:
+    query = AuditQuery(task=task_id, order="newest", after=page.after or None, limit=page.limit)
+    with broker.database.read() as connection:
+        (task,) = broker.tasks.described(connection, [store.get(connection, task_id, visitor.key)])
+        timeline = (
+            find(connection, visitor.key, query) if visitor.may(Role.AUDITOR, Role.ORCHESTRATOR) else None
+        )
+    return render(request, "task.html", task=task, timeline=timeline, observing=_observing(broker))
+
+
+@router.post("/{task_id}/end")
+async def end(
+    task_id: Line, visitor: Annotated[Visitor, signed_in(Role.ORCHESTRATOR)], broker: CurrentBroker
+) -> Response:
+    await broker.database.reading(store.get, task_id, visitor.key)
+    task = await broker.tasks.end(task_id, visitor.key.name, "ended")
+    return go_to(f"/tasks/{task.id}")
+
+
+def _observing(broker: Broker) -> set[str]:
+    tools = broker.policy.current.tools.values() if broker.settings.allow_observe else ()
+    return {tool.name for tool in tools if tool.mode == "observe"}

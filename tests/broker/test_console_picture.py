@@ -1,0 +1,57 @@
+"""The picture must say no more and no less than the policy."""
+
+from keyhatch.broker.console.picture import MOST_ROWS, draw
+from keyhatch.config.loader import parse_policy
+from keyhatch.config.review.reach import reach
+
+POLICY = """
+version: 1
+credentials:
+  key: {from_env: KEY, hosts: [api.test], inject: {header: X-Key, value: "{value}"}}
+tools:
+  careful:
+    allow:
+      - {host: api.test, methods: [GET], credential: key}
+      - {host: api.test, methods: [DELETE], credential: key}
+  guest: {allow: [{host: api.test, methods: [GET]}, {host: chat.test, methods: [GET], websocket: true}]}
+  lenient: {allow: [{host: pay.test, methods: [POST], approval: {unless: {body: {amount: {max: 5}}}}}]}
+  scout: {mode: observe, allow: [{host: "*", methods: [GET]}]}
+"""
+
+
+def ways(picture):
+    """Follows each line from its row in one column to its row in the next, as an eye would."""
+
+    def at(column, position):
+        return column[int(position - (picture.rows - len(column)) / 2)]
+
+    lent = {line.start: at(picture.credentials, line.end) for line in picture.to_credentials}
+    return {
+        (
+            at(picture.tools, line.start),
+            at(picture.destinations, line.end).host,
+            lent.get(line.end),
+            line.manner,
+        )
+        for line in picture.to_hosts
+    }
+
+
+def test_each_path_through_the_picture_is_one_that_the_policy_grants():
+    assert ways(draw(reach(parse_policy(POLICY)), may_observe=True)) == {
+        ("careful", "api.test", "key", "asks"),
+        ("guest", "api.test", None, "reads"),
+        ("guest", "chat.test", None, "writes"),
+        ("lenient", "pay.test", None, "writes"),
+        ("scout", "*", None, "observes"),
+    }
+
+
+def test_observe_mode_that_the_settings_do_not_allow_reaches_nothing_more():
+    assert ("scout", "*", None, "reads") in ways(draw(reach(parse_policy(POLICY)), may_observe=False))
+
+
+def test_too_many_hosts_are_not_drawn():
+    hosts = ", ".join(f"h{number}.test" for number in range(MOST_ROWS + 1))
+    policy = parse_policy(f"version: 1\ntools: {{wide: {{allow: [{{host: [{hosts}], methods: [GET]}}]}}}}")
+    assert draw(reach(policy), may_observe=False) is None

@@ -1,0 +1,55 @@
+"""The console, from a real browser or from a plain HTTP client."""
+
+import re
+from contextlib import contextmanager
+
+import httpx
+from playwright.sync_api import sync_playwright
+
+from tests.harness.programs import clean_environment, need
+
+_OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@contextmanager
+def chromium(home):
+    program, env = need("chromium"), clean_environment(HOME=str(home))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=_OFFLINE, env=env)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def sign_in(page, key):
+    page.get_by_label("API key").fill(key)
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_role("button", name="Sign out").wait_for()
+
+
+class Session(httpx.Client):
+    """`with Session(url, key):` is signed in, if a key is given. It follows no redirects."""
+
+    def __init__(self, url, key=None):
+        super().__init__(base_url=f"{url}/console", timeout=60, trust_env=False, verify=False)
+        self._key = key
+
+    def __enter__(self):
+        super().__enter__()
+        if self._key:
+            assert self.post("/sign-in", data={"key": self._key}).status_code == 303
+            self.csrf = re.search(r'name="csrf" value="(\w+)"', self.get("/tasks").text)[1]
+        return self
+
+    def submit(self, path, **fields):
+        return self.post(path, data={"csrf": self.csrf, **fields})
