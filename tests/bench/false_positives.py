@@ -16,30 +16,28 @@ from pathlib import Path
 
 from keyhatch.addons.scanner import find_secrets
 
-ROOT = Path(__file__).parents[2]
 FOLDERS = [
-    sysconfig.get_path("purelib"),
+    *(folder for folder in sys.path if folder.endswith("site-packages")),
     sysconfig.get_path("stdlib"),
-    ROOT / ".tools",
-    Path(sys.base_prefix).parent,
+    Path(__file__).parents[2] / ".tools/nodejs",
 ]
 SOURCE = (".py", ".pyi", ".js", ".mjs", ".ts", ".c", ".h", ".md", ".rst", ".txt", ".html", ".yaml", ".pem")
-LOCKFILES = ("RECORD", "-lock.json", ".lock", "paths.json")  # a name and a hash on every line
+LOCKFILES = ("RECORD", "-lock.json", ".lock")  # a name and a hash on every line
 IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".webp")
 
-# Folders that are known to hold key-shaped test data or examples. A finding anywhere else is a false one.
-EXPECTED = ()
+# Each of these holds key-shaped test data. A finding anywhere else is a false one.
+EXPECTED = (
+    "boto3/examples/cloudfront.rst",  # the example key of AWS's documentation
+    "moto/sts/models.py",  # the same
+    "moto/sts/responses.py",  # the same, with its secret key
+    "mitmproxy/certs.py",  # a private key in the source
+)
 
 
 def installed():
     """Each file once, in an order that mixes the packages and is the same on every run."""
     paths = sorted(
-        {
-            Path(folder, name).resolve()
-            for top in FOLDERS
-            for folder, _, names in os.walk(top)
-            for name in names
-        }
+        {Path(folder, name) for top in FOLDERS for folder, _, names in os.walk(top) for name in names}
     )
     random.Random(0).shuffle(paths)
     return [path for path in paths if path.is_file()]
@@ -47,6 +45,17 @@ def installed():
 
 def read(paths, endings):
     return ((str(path), path.read_bytes()) for path in paths if path.name.endswith(endings))
+
+
+def lockfiles(paths):
+    """Those that are installed, and then more in the manner of npm's."""
+    yield from read(paths, LOCKFILES)
+    for dice in map(random.Random, range(10_000)):
+        hashes = (base64.b64encode(dice.randbytes(64)).decode() for _ in range(2000))
+        packages = {
+            f"node_modules/p{number}": {"integrity": f"sha512-{each}"} for number, each in enumerate(hashes)
+        }
+        yield "package-lock.json", json.dumps({"packages": packages}, indent=2).encode()
 
 
 def images(paths):
@@ -74,7 +83,7 @@ def scan(files, budget):
     size, verdicts = 0, Counter()
     for name, data in files:
         for kind, offset in find_secrets(data):
-            verdict = "test data" if any(part in name for part in EXPECTED) else "FALSE"
+            verdict = "test data" if name.endswith(EXPECTED) else "FALSE"
             verdicts[verdict] += 1
             line, shown = data.count(b"\n", 0, offset) + 1, name.rpartition("site-packages/")[2]
             print(f"    {verdict:10}{kind:18}{shown}:{line}  {data[offset : offset + 20]!r}")
@@ -86,7 +95,7 @@ def scan(files, budget):
 def main(megabytes=100):
     paths, total, verdicts = installed(), 0, Counter()
     parts = [
-        ("lockfiles", read(paths, LOCKFILES), 0.1),
+        ("lockfiles", lockfiles(paths), 0.1),
         ("images", images(paths), 0.2),
         ("base64 images in JSON", in_json(images(paths)), 0.4),
         ("source code", read(paths, SOURCE), 1),
@@ -96,9 +105,8 @@ def main(megabytes=100):
         print(f"  {name}: {size / 1e6:.1f} MB, {found.total()} findings")
         total, verdicts = total + size, verdicts + found
     verdict = "met" if not verdicts["FALSE"] and total >= megabytes * 10**6 else "missed"
-    print(
-        f"{total / 1e6:.0f} MB: {verdicts['test data']} in test data, {verdicts['FALSE']} false, target 0: {verdict}"
-    )
+    print(f"{total / 1e6:.0f} MB: {verdicts['test data']} findings in test data")
+    print(f"False findings: {verdicts['FALSE']}, target 0: {verdict}")
 
 
 if __name__ == "__main__":

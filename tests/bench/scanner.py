@@ -80,7 +80,7 @@ def hostile(size):
 
 
 async def small_requests(tasks):
-    """Microseconds for a kept-alive GET of 1 KB with a credential, and to learn a task; and a task's bytes."""
+    """Microseconds for a GET of 1 KB with a credential, and to learn a task; and a task's bytes."""
     redaction, grant, process = Redaction(), Grant("agent"), psutil.Process()
     redaction.use(POLICY)
     held = [(str(task), [Secret(jwt(task))], [Secret(noise(40, seed=task))]) for task in range(tasks)]
@@ -121,13 +121,11 @@ def main(megabytes=32):
         speed = len(data) / seconds(scanner, data) / 1e6
         print(f"  {name:36}{speed:7.0f} MB/s   target {TARGET}: {'met' if speed >= TARGET else 'missed'}")
 
-    print("Hostile input, and how the time for a byte grows when there are four times as many")
+    print(f"Hostile input, and a byte's cost when there are four times as many (at most {MOST_GROWTH}x)")
     for name, data in hostile(megabytes * 50_000).items():
         short, long = seconds(scanner, data[: len(data) // 4]), seconds(scanner, data)
         verdict = "met" if (growth := long / short / 4) <= MOST_GROWTH else "missed"
-        print(
-            f"  {name:36}{len(data) / long / 1e6:7.1f} MB/s   {growth:.2f}x, at most {MOST_GROWTH}x: {verdict}"
-        )
+        print(f"  {name:36}{len(data) / long / 1e6:7.1f} MB/s   {growth:.2f}x: {verdict}")
 
     few, (many, learning, size) = asyncio.run(small_requests(1))[0], asyncio.run(small_requests(10_000))
     print(f"Screening a 1 KB request: {few:.0f} µs with one live task, {many:.0f} µs with 10,000")
