@@ -48,7 +48,7 @@ class Hatch:
     def __init__(self, line: Line, order: Order) -> None:
         asked_at = time.monotonic()
         started = _start(line, order)
-        self.task, self.tool = started.id, order.tool
+        self.task, self.tool, self.broker = started.id, order.tool, line.url
         self.time = started.deadline - started.started_at
         self.bundle = ca_bundle(started.ca_pem)
         self._line = line
@@ -71,7 +71,6 @@ class Hatch:
             **self.direct_environment(trust),
             **proxy_environment(f"http://{relay}"),
             "JAVA_TOOL_OPTIONS": " ".join([*java, f'-Djavax.net.ssl.trustStore="{trust / JAVA_STORE}"']),
-            "KEYHATCH_SELFTEST_BROKER": self._line.url,
         }
 
     async def relay(self, listener: socket.socket) -> None:

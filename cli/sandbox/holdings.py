@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from keyhatch.addons.scanner import find_secrets
 from keyhatch.broker.protocol.environment import PROXY_VARIABLES
 from keyhatch.cli.sandbox.probes import Result, Verdict
+from keyhatch.cli.sandbox.programs import users_home
 
 _MOST_READ = 1_000_000
 _KEYS = ("KEYHATCH_API_KEY",)
@@ -73,7 +74,7 @@ def _in_files() -> Iterator[str]:
 
 
 def _readable(patterns: list[str]) -> Iterator[tuple[Path, bytes]]:
-    for pattern in (Path(text).expanduser() for text in patterns):
+    for pattern in (Path(text.replace("~", str(users_home()))) for text in patterns):
         with suppress(OSError):
             for path in sorted(pattern.parent.glob(pattern.name)):
                 with suppress(OSError):

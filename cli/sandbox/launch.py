@@ -37,6 +37,7 @@ class Launch:
         environment = _clean_environment(view) | dict(self.environment)
         if hatch:
             environment |= hatch.relayed_environment(RELAY, TRUST_FOLDER)
+            environment["KEYHATCH_SELFTEST_BROKER"] = hatch.broker
         syscalls = compile_filter(unix_sockets=view.unix_sockets)
         with _trust_files(hatch) as own_files, Streams(self.limits.output, aside=self.aside) as streams:
             options = view.arguments(own_files, copy, self.limits.memory)

@@ -12,6 +12,13 @@ import keyhatch
 _PARTS = ("bin", "lib", "lib64", "libexec", "share", "include", "conf", "ssl", "pyvenv.cfg")
 
 
+def users_home() -> Path:
+    try:
+        return Path.home().resolve()
+    except RuntimeError:  # a container can run as a user that it has no entry for
+        return Path("/")
+
+
 def locate(name: str) -> Path | None:
     found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (a Path would lose a leading "./")
     return Path(os.path.abspath(found)) if found else None  # noqa: PTH100 (links must stay as they are)
@@ -36,7 +43,7 @@ def _installation(file: Path) -> Iterator[Path]:
         yield modules[-1]
     elif file.parent.name != "bin" or not (prefix / "lib").is_dir():
         return
-    elif prefix in (Path.home().resolve(), Path.home().resolve() / ".local"):
+    elif prefix in (users_home(), users_home() / ".local"):
         yield prefix / "lib"  # its `share` holds every other program's data
     else:
         yield from _parts(prefix)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyhatch.cli.sandbox.programs import needs
+from keyhatch.cli.sandbox.programs import needs, users_home
 from keyhatch.cli.sandbox.trust import BUNDLE, JAVA_STORE, publish
 from keyhatch.config.problem import Problem
 
@@ -100,7 +100,7 @@ class View:
 
 def home() -> Path:
     """Where the sandbox's empty home is: over the user's own, unless that is no real home."""
-    path = Path.home().resolve()
+    path = users_home()
     return Path("/home", USER) if path == Path("/") or within(path, _SYSTEM + _KERNEL) else path
 
 
@@ -110,7 +110,7 @@ def user_id() -> int:
 
 
 def within(path: Path, folders: tuple[Path, ...]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
+    return any(path.parts[: len(folder.parts)] == folder.parts for folder in folders)
 
 
 def words(mounts: Iterable[Mount]) -> list[str]:

@@ -56,7 +56,7 @@ def download(stack):
     with Developer(stack) as developer:
         relayed = float(developer.shell(curl, "--program", need("curl")).stdout)
     print(
-        f"a download of {DOWNLOAD} MB: {relayed / 1e6:.0f} MB/s, {relayed / direct:.2f}x that without the relay"
+        f"a download of {DOWNLOAD} MB: {relayed / 1e6:.0f} MB/s, {relayed / direct:.2f}x that with no relay"
     )
 
 

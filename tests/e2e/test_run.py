@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import socketserver
@@ -9,10 +10,12 @@ import subprocess
 import termios
 import threading
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import psutil
 import pytest
 
+from keyhatch.broker.client import Client
 from tests.harness.git import commit, git
 from tests.harness.keys import github_token, noise
 from tests.harness.launcher import Developer, stopped, task_id
@@ -302,6 +305,18 @@ class TestPrivateBroker:
                 assert "0 allowed, 1 refused" in process.communicate(timeout=100)[1]
             assert all_gone(started)
 
+    def test_one_run_cannot_have_its_policy_replaced_by_anothers(self):
+        with Developer() as newcomer:
+            newcomer.write(
+                dict.fromkeys(["policy.yaml", "other.yaml"], "version: 1\ntools: {coder: {allow: []}}")
+            )
+            with waiting(newcomer) as first:
+                first.stdout.readline()
+                started = psutil.Process(first.pid).children(recursive=True)
+                second = newcomer.shell("true", env={"KEYHATCH_POLICY": "other.yaml"})
+            assert "in use with another policy" in second.stderr
+            assert all_gone(started)  # though the first was killed outright
+
 
 class TestPromote:
     @pytest.fixture
@@ -441,3 +456,16 @@ class TestSidecar:
             assert "the task is over" in process.stderr.readline()
             script = f". {shared}/env.sh; curl -s https://api.test/late"
             assert b"task_ended" in subprocess.check_output(["sh", "-c", script], env=clean_environment())
+
+
+def test_the_documented_router_gives_each_tool_only_its_own_reach(stack):
+    page = (Path(__file__).parents[2] / "docs/sandboxes.md").read_text()
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], example)
+    fetch = [need("curl"), "-s", "https://api.test/routed"]
+    with (
+        Client(stack.url, stack.key("orchestrator")) as client,
+        example["tool_router"](client, ["coder", "brief"]) as call,
+    ):
+        assert call("coder", fetch) == "ok"
+        assert "host_not_allowed" in call("brief", fetch)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from keyhatch.cli.sandbox.programs import users_home
 from keyhatch.cli.sandbox.view import View, home
 from keyhatch.cli.sandbox.workspace.tree import Entry, files_under, read_entry, remove
 from keyhatch.config.problem import Problem
@@ -35,7 +36,7 @@ class Provenance:
 
 def quarantine_root() -> Path:
     """Apart from `state_dir`, which may lie in the workspace or on another machine."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    state = Path(os.environ.get("XDG_STATE_HOME") or users_home() / ".local/state")
     return (state / "keyhatch/quarantine").resolve()
 
 
@@ -112,8 +113,14 @@ def quarantined(workspace: Path, hidden: tuple[Path, ...]) -> Iterator[Quarantin
 
 
 def _copy_workspace(workspace: Path, copy: Path, hidden: tuple[Path, ...]) -> None:
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if not _is_copied(Path(folder, name), hidden)]
+    private = set(map(str, (*hidden, home())))
+
+    def left_out(folder: str, _: list[str]) -> set[str]:
+        with os.scandir(folder) as entries:
+            return {
+                ".keyhatch",
+                *(entry.name for entry in entries if entry.path in private or _is_special(entry)),
+            }
 
     try:
         shutil.copytree(workspace, copy, symlinks=True, ignore=left_out, copy_function=_copy_file)
@@ -121,14 +128,13 @@ def _copy_workspace(workspace: Path, copy: Path, hidden: tuple[Path, ...]) -> No
         raise Problem(f"The workspace could not be copied: {error.args[0][0][2]}") from error
 
 
-def _is_copied(path: Path, hidden: tuple[Path, ...]) -> bool:
-    ordinary = path.is_symlink() or path.is_file() or path.is_dir()
-    return ordinary and path.name != ".keyhatch" and path not in hidden and path != home()
+def _is_special(entry: os.DirEntry[str]) -> bool:
+    return not (entry.is_symlink() or entry.is_file() or entry.is_dir())
 
 
 def _copy_file(source: str, target: str) -> None:
     """CI systems and hurried people leave logins in a repository's configuration."""
-    if Path(source).name == "config" and ".git" in Path(source).parts:
+    if source.endswith("/config") and "/.git/" in source:
         Path(target).write_bytes(_LOGIN_SETTING.sub(b"", _LOGIN_IN_URL.sub(b"", Path(source).read_bytes())))
     else:
         shutil.copy2(source, target)
