@@ -183,9 +183,7 @@ class Channel(asyncio.Protocol):
 
     def _receive(self, data: bytes) -> None:
         if tls := self.tls:
-            data = tls.decrypt(data, self._send)
-            if self._handshake and tls.established:
-                self._settle_handshake(None)
+            data = tls.decrypt(data) if tls.established else self._shake_hands(tls, data)
         if data and self._receiver:
             self._receiver.received(data)
         elif data:
@@ -193,6 +191,14 @@ class Channel(asyncio.Protocol):
             self._taken(0)
         if tls and tls.peer_closed:
             self.eof_received()
+
+    def _shake_hands(self, tls: Tls, data: bytes) -> bytes:
+        tls.shake_hands(data, self._send)
+        if not tls.established:
+            return b""
+        plaintext = tls.decrypt(b"")
+        self._settle_handshake(None)
+        return plaintext
 
     def _nudge(self, nothing: bytes) -> None:
         if self._receiver:

@@ -4,9 +4,10 @@ from abc import abstractmethod
 from contextlib import suppress
 
 import h11
+from h11._receivebuffer import ReceiveBuffer
 from mitmproxy import http
 from mitmproxy.net.http import status_codes
-from mitmproxy.proxy import commands, events
+from mitmproxy.proxy import events
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers.http import _events as parts
 from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
@@ -26,6 +27,19 @@ _CHUNKED = ((b"Transfer-Encoding", b"chunked"),)
 _CLOSE = ((b"Connection", b"close"),)
 _COOKIE = frozenset((b"cookie",))
 _MORE = events.DataReceived(new_context().client, b"")
+
+# Of a request, the layer needs only the method, to know whether the response can have a body.
+_ASKED = {name.encode(): http.Request.make(name, "http://any/") for name in ("GET", "HEAD", "CONNECT")}
+
+
+class _Buffer(ReceiveBuffer):
+    def maybe_extract_at_most(self, count: int) -> bytearray | None:
+        """Nearly all of a large body is taken as it came, and need not be copied."""
+        if count < len(self._data):
+            return super().maybe_extract_at_most(count)
+        data, self._data = self._data, bytearray()
+        self._extract(0)
+        return data or None
 
 
 class _Layer(Http1Connection):
@@ -74,7 +88,7 @@ class _Http1[Head](Connection[Head]):
         self._layer = layer
         self._stream: Stream[Head] | None = None
         self._chunked = self._closing = False
-        layer.limit = limit
+        layer.limit, layer.buf, layer.stream_id = limit, _Buffer(), 1
         layer.context.layers.clear()
         layer.restart()
 
@@ -93,7 +107,7 @@ class _Http1[Head](Connection[Head]):
         elif data:
             pieces += b"%x\r\n" % len(data), data, b"\r\n"
         if self._chunked and trailers is not None:
-            pieces += b"0\r\n", bytes(http.Headers(trailers)), b"\r\n"
+            pieces += b"0\r\n", _block(trailers)
         self.channel.write(b"".join(pieces))
 
     def hand_over(self) -> Channel:
@@ -114,11 +128,6 @@ class _Http1[Head](Connection[Head]):
                 self._take_head(command.event)
         if layer.state != layer.wait and len(layer.buf) > layer.limit:
             raise HeadTooLarge(layer.limit)
-
-    def _serialise(self, event: HttpEvent) -> bytes:
-        [command] = self._layer.send(event)
-        assert isinstance(command, commands.SendData)
-        return command.data
 
     @abstractmethod
     def _read(self) -> None: ...
@@ -222,8 +231,7 @@ class ClientHttp1(_Http1[ResponseHead], ClientConnection):
 
     def _head(self, head: ResponseHead, fields: Headers) -> bytes:
         reason = head.reason or status_codes.RESPONSES.get(head.status, "").encode()
-        response = http.Response(b"HTTP/1.1", head.status, reason, http.Headers(fields), None, None, 0, None)
-        return self._serialise(parts.ResponseHeaders(1, response))
+        return b"HTTP/1.1 %d %s\r\n%s" % (head.status, reason, _block(fields))
 
 
 class OriginHttp1(_Http1[RequestHead], OriginConnection):
@@ -257,7 +265,6 @@ class OriginHttp1(_Http1[RequestHead], OriginConnection):
             self.channel.close(linger=False)
         else:
             self._layer.restart()
-            self._layer.stream_id = None
             self.regulate()
 
     def ended(self, *, clean: bool) -> None:
@@ -299,14 +306,19 @@ class OriginHttp1(_Http1[RequestHead], OriginConnection):
         fields = _one_cookie(head.headers) + (_CHUNKED if self._chunked else ()) + (self._to_proxy or ())
         if header(fields, b"host") is None:
             fields = ((b"Host", heads.host_of(head)), *fields)
-        # A proxy is sent the whole URL, and must go where policy allowed, whatever Host says.
-        default = None if head.method == b"CONNECT" else 80
-        where = b"" if self._to_proxy is None else authority(head.host, head.port, default).encode()
-        request = http.Request(
-            head.host, head.port, head.method, b"http", where, head.target, b"HTTP/1.1",
-            http.Headers(fields), None, None, 0, None,
-        )  # fmt: skip
-        return self._serialise(parts.RequestHeaders(1, request, end_stream=False))
+        self._layer.request = _ASKED.get(head.method, _ASKED[b"GET"])
+        return b"%s %s HTTP/1.1\r\n%s" % (head.method, self._target(head), _block(fields))
+
+    def _target(self, head: RequestHead) -> bytes:
+        if self._to_proxy is None:
+            return head.target
+        if head.method == b"CONNECT":
+            return authority(head.host, head.port).encode()
+        return b"http://%s%s" % (authority(head.host, head.port, 80).encode(), head.target)
+
+
+def _block(fields: Headers) -> bytes:
+    return b"".join([b"%s: %s\r\n" % field for field in fields]) + b"\r\n"
 
 
 def _closes(message: http.Message) -> bool:

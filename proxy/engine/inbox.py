@@ -7,20 +7,21 @@ from keyhatch.addons.wire import Headers, ResponseHead
 from keyhatch.proxy.engine.failures import Malformed
 
 _MOST_HEADS = 16
+_SMALL = 4096  # pieces are joined up to this size, or tiny frames would cost far more than they count
 PIECE = 2**18
-"""The most that is read at once, and the backlog at which an HTTP/1 or raw sender is stopped."""
+"""About the most that is read at once, and the backlog at which an HTTP/1 or raw sender is stopped."""
 
 
 class Inbox:
     """Filled by a connection, and read by one task. What came before a failure can still be read."""
 
-    __slots__ = ("_data", "_on_taken", "_peeked", "_waiter", "due", "ended", "failure", "heads", "trailers")
-
     def __init__(self, on_taken: Callable[[int], None]) -> None:
         self._on_taken = on_taken
-        self._data = bytearray()
-        self._peeked = b""
+        self._pieces: list[bytes | bytearray] = []
+        self._peeked = memoryview(b"")
         self._waiter: asyncio.Future[None] | None = None
+        self.backlog = 0
+        """How many bytes no task has asked for."""
         self.heads: list[ResponseHead] = []
         self.trailers: Headers = ()
         self.due: int | None = None
@@ -29,22 +30,18 @@ class Inbox:
         self.failure: Exception | None = None
 
     @property
-    def backlog(self) -> int:
-        return len(self._data)
-
-    @property
     def size(self) -> int:
-        return len(self._data) + len(self._peeked)
+        return self.backlog + len(self._peeked)
 
     @property
     def exhausted(self) -> bool:
         """Whether the message is whole, and all of it has been read."""
-        return self.ended and not self._data and not self._peeked
+        return self.ended and not self.size
 
     @property
     def ready(self) -> bool:
         """Whether `read` would return or raise at once."""
-        return self.ended or bool(self._data or self._peeked or self.failure)
+        return self.ended or bool(self.size or self.failure)
 
     def put_head(self, head: ResponseHead) -> None:
         if len(self.heads) >= _MOST_HEADS:
@@ -53,13 +50,17 @@ class Inbox:
         self._wake()
 
     def put(self, data: bytes | bytearray) -> None:
-        if self.failure:
+        if self.failure or not data:
             self._on_taken(len(data))
+            return
+        if self._pieces and len(self._pieces[-1]) + len(data) < _SMALL:
+            self._pieces[-1] += data
         else:
-            self._data += data
-            if self.due is not None:
-                self.due -= len(data)
-            self._wake()
+            self._pieces.append(data)
+        self.backlog += len(data)
+        if self.due is not None:
+            self.due -= len(data)
+        self._wake()
 
     def end(self) -> None:
         self.ended = not self.failure
@@ -73,12 +74,13 @@ class Inbox:
 
     def discard(self) -> None:
         """Drop what is here and whatever more comes."""
-        self.fail(EOFError("the message was discarded"))
-        self.take_all()
+        if not self.exhausted:
+            self.fail(EOFError("the message was discarded"))
+            self.take_all()
 
     def take_all(self) -> bytes:
-        data, self._peeked = self._peeked, b""
-        return data + self._take(len(self._data)) if self._data else data
+        data, self._peeked = bytes(self._peeked), memoryview(b"")
+        return data + self._take(self.backlog) if self.backlog else data
 
     async def head(self) -> ResponseHead:
         while not self.heads:
@@ -88,9 +90,9 @@ class Inbox:
     async def read(self) -> bytes:
         """The next piece, which is empty only at the end."""
         if self._peeked:
-            data, self._peeked = self._peeked[:PIECE], self._peeked[PIECE:]
-            return data
-        while not self._data:
+            data, self._peeked = self._peeked[:PIECE], self._peeked[PIECE:] or memoryview(b"")
+            return bytes(data)
+        while not self.backlog:
             if self.ended:
                 return b""
             await self._wait()
@@ -104,14 +106,19 @@ class Inbox:
                 await self._wait()
                 gathered += self.take_all()
         finally:
-            self._peeked = bytes(gathered)
-        return self._peeked
+            self._peeked = memoryview(data := bytes(gathered))
+        return data
 
-    def _take(self, size: int) -> bytes:
-        with memoryview(self._data) as view:
-            data = bytes(view[:size])
-        del self._data[:size]
-        self._on_taken(len(data))
+    def _take(self, enough: int) -> bytes:
+        """Whole pieces, until there are `enough` bytes."""
+        count = size = 0
+        while size < min(enough, self.backlog):
+            size += len(self._pieces[count])
+            count += 1
+        data = b"".join(self._pieces[:count])
+        del self._pieces[:count]
+        self.backlog -= size
+        self._on_taken(size)
         return data
 
     async def _wait(self) -> None:

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import cast
 
+from mitmproxy import http
 from mitmproxy.connection import Client, ConnectionState
 from mitmproxy.options import Options
 from mitmproxy.proxy.context import Context
@@ -17,6 +18,9 @@ class _Options:
     validate_inbound_headers: bool = True
     http2_ping_keepalive: int = 0
 
+
+# A debugging aid that `python -O` leaves out. It checks each field's type, and doubles the cost of a head.
+setattr(http.MessageData, "__post_init__", lambda self: None)  # noqa: B010
 
 _OPTIONS = cast(Options, _Options())
 # A layer uses its connection only to address commands, and each of ours has a socket to itself.

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import certifi
 from cryptography import x509
-from mitmproxy.proxy import commands, events
+from mitmproxy.proxy import commands
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers.tls import TLSLayer
 from OpenSSL import SSL, crypto
@@ -20,6 +20,7 @@ from keyhatch.proxy.ca_files import read_certificates
 from keyhatch.proxy.engine.layers import new_context
 
 H1, H2 = b"http/1.1", b"h2"
+_RECORD = 2**14
 _CIPHERS = b"ECDHE+AESGCM:ECDHE+CHACHA20"  # for TLS 1.2; those of TLS 1.3 are all sound
 _OLDER_CIPHERS = b":DHE+AESGCM:ECDHE+AES:RSA+AESGCM:!aNULL"  # which some origins still need
 
@@ -46,7 +47,7 @@ class TlsFailed(Exception):
 
 
 class Tls(TLSLayer):
-    """mitmproxy's TLS layer, made to fail on a bad record where it would log and carry on."""
+    """mitmproxy's layer shakes hands. Records are read here, since it would log a bad one and carry on."""
 
     def __init__(self, connection: SSL.Connection) -> None:
         context = new_context()
@@ -55,21 +56,32 @@ class Tls(TLSLayer):
         self.tls = connection
         self.established = False
         self.peer_closed = False
-        self._plaintext = b""
 
     @property
     def server_name(self) -> str | None:
         name = self.tls.get_servername()
         return None if name is None else name.decode("latin-1")
 
-    def decrypt(self, data: bytes, send: Callable[[bytes], None]) -> bytes:
-        for command in self.receive_data(data) if self.established else self._shake_hands(data):
+    def shake_hands(self, data: bytes, send: Callable[[bytes], None]) -> None:
+        for command in self._advance(data):
             if isinstance(command, commands.SendData):
                 send(command.data)
-            elif isinstance(command, commands.Log):
-                raise TlsFailed("a TLS record was damaged, or the peer sent an alert")
-        plaintext, self._plaintext = self._plaintext, b""
-        return plaintext
+
+    def decrypt(self, data: bytes) -> bytes:
+        """Whatever OpenSSL has to say in answer, such as a key update, leaves with the next write."""
+        records = []
+        try:
+            if data:
+                self.tls.bio_write(data)
+            while True:
+                records.append(self.tls.recv(_RECORD))
+        except SSL.WantReadError:
+            pass
+        except SSL.ZeroReturnError:
+            self.peer_closed = True
+        except SSL.Error as error:
+            raise TlsFailed(str(error)) from None
+        return b"".join(records)
 
     def encrypt(self, data: bytes) -> bytes:
         self.tls.sendall(data)
@@ -82,14 +94,11 @@ class Tls(TLSLayer):
             return self._output(0)
         return b""
 
-    def event_to_child(self, event: events.Event) -> CommandGenerator[None]:
-        if isinstance(event, events.DataReceived):
-            self._plaintext += event.data
-        else:
-            self.peer_closed = True
-        yield from ()
+    def receive_data(self, data: bytes) -> CommandGenerator[None]:
+        """Called as the handshake ends. What has come behind it is left for `decrypt`."""
+        return self.tls_interact()
 
-    def _shake_hands(self, data: bytes) -> CommandGenerator[None]:
+    def _advance(self, data: bytes) -> CommandGenerator[None]:
         self.established, error = yield from self.receive_handshake_data(data)
         if error:
             raise TlsFailed(error)
