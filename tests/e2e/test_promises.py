@@ -1,0 +1,484 @@
+"""The promises of docs/security.md, each under its own name, through a whole keyhatch and a real Vault."""
+
+import asyncio
+import base64
+import gzip
+import json
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from keyhatch.addons import passage
+from keyhatch.addons.approvals import Approvals
+from keyhatch.addons.audit import Audit
+from keyhatch.addons.credentials import Credentials
+from keyhatch.addons.gate import Gate
+from keyhatch.addons.identity import Caller, Identity
+from keyhatch.addons.limits import Limits, Permit
+from keyhatch.addons.lineup import Lineup
+from keyhatch.addons.link import Link
+from keyhatch.addons.redaction import Redaction
+from keyhatch.addons.redaction.screen import Screen
+from keyhatch.config.secret import Secret
+from keyhatch.config.settings.loader import load_settings
+from keyhatch.config.settings.values import Endpoint
+from keyhatch.proxy.ca import Authority
+from keyhatch.proxy.engine import serve
+from keyhatch.proxy.router import VettingRouter
+from tests.harness.front import Front
+from tests.harness.keys import github_token
+from tests.harness.origin import Answer, Origin
+from tests.harness.pki import Pki
+from tests.harness.programs import eventually, free_port
+from tests.harness.stack import Stack, refusal
+from tests.harness.vault import DevVault
+
+POLICY = """
+version: 1
+credentials:
+  api:
+    vault: {token: [api]}
+    hosts: [api.test, impostor.test]
+    inject: {header: Authorization, value: "Bearer {token}"}
+    env: API_TOKEN
+tools:
+  reader:
+    allow:
+      - {name: docs, host: api.test, methods: [GET, POST], paths: ["/docs/**"], credential: api}
+      - {name: purge, host: api.test, methods: [DELETE], paths: ["/docs/**"], credential: api}
+      - {name: public, host: public.test, methods: [GET]}
+      - {name: impostor, host: impostor.test, methods: [GET], credential: api}
+      - {name: plain, host: api.test, scheme: http, methods: [GET]}
+      - {name: loopback, host: "127.0.0.1:9", methods: [GET]}
+  other:
+    allow:
+      - {host: other.test, methods: [GET]}
+  offline:
+    allow: []
+deny:
+  - {name: secrets, host: api.test, paths: ["/docs/secret/**"]}
+"""
+
+
+def api(request):
+    """Echoes the credential in every way that it can."""
+    credential = request.headers.get("Authorization", "").encode()
+    match request.path.removeprefix("/docs/"):
+        case "header":
+            return Answer(headers={"X-Echo": credential.decode()})
+        case "body":
+            return Answer(b"you sent " + credential)
+        case "base64":
+            return Answer(base64.b64encode(credential))
+        case "gzip":
+            return Answer(gzip.compress(credential), headers={"Content-Encoding": "gzip"})
+        case "split":
+            return Answer(_slowly(credential[:40], credential[40:]))
+        case "away":
+            return Answer(b"", 302, {"Location": "https://public.test/"})
+        case "forged":
+            return Answer(b"", 403, {"X-Keyhatch-Refusal": "denied"})
+        case "stream":
+            return Answer(_slowly(*[b"tick\n"] * 2000))
+    return Answer()
+
+
+def _slowly(*pieces):
+    for piece in pieces:
+        yield piece
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("promises")
+    with DevVault(folder / "vault") as vault, Front(vault.port) as front:
+        origins = {name: Origin(api) for name in ("api.test", "api.test:80", "public.test", "other.test")}
+        pki = Pki(folder / "pki")
+        origins["impostor.test"] = Origin(api, pki.server_context("another.test"))
+        settings = {"vault": vault.admit(POLICY, address=front.address), "approvals": {"hold": "100ms"}}
+        with Stack(folder, POLICY, origins, settings, pki=pki) as stack:
+            yield SimpleNamespace(stack=stack, vault=vault, front=front)
+
+
+@pytest.fixture
+def stack(world):
+    for origin in world.stack.origins.values():
+        origin.requests.clear()
+        origin.connections = 0
+        origin.handler = api
+    return world.stack
+
+
+@pytest.fixture
+def task(stack):
+    return stack.task("reader")
+
+
+def received(stack):
+    return [request for origin in stack.origins.values() for request in origin.requests]
+
+
+def credential_of(stack):
+    return stack.origins["api.test"].requests[-1].headers["Authorization"].removeprefix("Bearer ")
+
+
+def raw(tunnel, request):
+    tunnel.sendall(request)
+    return tunnel.recv(65536)
+
+
+REFUSED = [
+    ("GET", "https://unlisted.test/", "host_not_allowed", "builtin/default-deny"),
+    ("GET", "https://other.test/", "host_not_allowed", "builtin/default-deny"),
+    ("GET", "https://api.test:8443/docs/a", "host_not_allowed", "builtin/default-deny"),
+    ("GET", "http://public.test/", "host_not_allowed", "builtin/default-deny"),
+    ("PUT", "https://api.test/docs/a", "method_not_allowed", "reader/docs"),
+    ("TRACE", "https://api.test/docs/a", "method_not_allowed", "builtin/methods"),
+    ("GET", "https://api.test/admin", "path_not_allowed", "reader/docs"),
+    ("GET", "https://api.test/docs/secret/a", "denied", "deny/secrets"),
+    ("GET", "https://API.test/docs/SECRET//a", "denied", "deny/secrets"),
+    ("DELETE", "https://api.test/docs/a", "approval_pending", "reader/purge"),
+]
+
+
+class TestDefaultDeny:
+    def test_what_a_rule_allows_leaves(self, stack, task):
+        assert task.client().post("https://api.test/docs/a?q=1", content=b"text").text == "ok"
+        [request] = received(stack)
+        assert (request.method, request.target, request.body) == ("POST", "/docs/a?q=1", b"text")
+
+    @pytest.mark.parametrize(("method", "url", "code", "rule"), REFUSED)
+    def test_nothing_else_does(self, stack, task, method, url, code, rule):
+        answer = task.client().request(method, url)
+        assert (refusal(answer), answer.json()["error"]["rule"]) == (code, rule)
+        assert received(stack) == []
+
+    def test_an_empty_list_grants_nothing(self, stack):
+        assert refusal(stack.task("offline").client().get("https://public.test/")) == "host_not_allowed"
+        assert received(stack) == []
+
+    @pytest.mark.parametrize(
+        "path", ["/docs/../admin", "/docs/%2e%2e/admin", "/docs/..%2fadmin", "/docs/..;/admin"]
+    )
+    def test_a_path_cannot_climb_out_of_its_rule(self, stack, task, path):
+        answer = raw(task.tunnel("api.test"), f"GET {path} HTTP/1.1\r\nHost: api.test\r\n\r\n".encode())
+        assert b"X-Keyhatch-Refusal" in answer
+        assert received(stack) == []
+
+    @pytest.mark.parametrize(
+        ("owner", "step"),
+        [
+            (Audit, "begin"),
+            (Identity, "authenticate"),
+            (Caller, "check"),
+            (passage, "read_request"),
+            (passage, "decide"),
+            (Limits, "admit"),
+            (Redaction, "screen"),
+            (Screen, "request_head"),
+            (Approvals, "obtain"),
+            (Permit, "spend"),
+            (VettingRouter, "route"),
+            (Credentials, "attach"),
+            (Redaction, "mask"),
+            (Audit, "write_ahead"),
+            (Screen, "request_data"),
+            (Screen, "request_end"),
+        ],
+        ids=lambda value: getattr(value, "__name__", value),
+    )
+    async def test_an_exception_in_any_step_refuses(self, stack, sandbox, monkeypatch, owner, step):
+        method = "DELETE" if owner is Approvals else "POST"
+        assert (await sandbox.post("https://api.test/docs/before", content=b"x")).text == "ok"
+        calls = fail(monkeypatch, owner, step)
+        assert await outcome(sandbox.request(method, "https://api.test/docs/a", content=b"x")) in (
+            "internal_error",
+            "cut",
+        )
+        assert calls
+        assert [request.path for request in received(stack) if request.complete] == ["/docs/before"]
+
+    @pytest.mark.parametrize("step", ["response_head", "response_data", "response_end"])
+    async def test_an_exception_while_scrubbing_lets_no_response_through(self, sandbox, monkeypatch, step):
+        calls = fail(monkeypatch, Screen, step)
+        assert await outcome(sandbox.get("https://api.test/docs/body")) in ("internal_error", "cut")
+        assert calls
+
+
+def fail(monkeypatch, owner, step):
+    calls = []
+
+    def broken(*arguments, **_):
+        calls.append(arguments)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(owner, step, broken)
+    return calls
+
+
+async def outcome(request):
+    try:
+        return refusal(await request)
+    except httpx.TransportError:
+        return "cut"
+
+
+@pytest.fixture
+async def sandbox(stack, task):
+    """A client of one more worker, which runs in this process so that its steps can be watched or broken."""
+    settings, port = load_settings(stack.config), free_port()
+    proxy = settings.proxy.model_copy(update={"listen": Endpoint("127.0.0.1", port)})
+    settings = settings.model_copy(update={"proxy": proxy})
+    authority = Authority.open(settings)
+    link = Link(settings, Secret(stack.key("proxy")), authority.pem)
+    lineup = Lineup(settings, link, VettingRouter(settings), Redaction())
+    url = task.proxy_url().replace(f":{stack.proxy_port}", f":{port}")
+    async with (
+        serve(proxy, authority, Gate(lineup)),
+        httpx.AsyncClient(proxy=url, verify=task.trust, timeout=60, trust_env=False) as client,
+    ):
+        linked = asyncio.create_task(link.run())
+        yield client
+        await lineup.audit.close()
+        linked.cancel()
+        await asyncio.wait([linked])
+
+
+class TestNothingBeforeTheVerdict:
+    async def test_no_name_is_resolved_nothing_dialled_and_vault_not_asked(
+        self, world, stack, task, sandbox, monkeypatch
+    ):
+        routed, route = [], VettingRouter.route
+        monkeypatch.setattr(VettingRouter, "route", lambda *given: routed.append(given[1]) or route(*given))
+        for method, url, code, _ in REFUSED:
+            assert refusal(await sandbox.request(method, url)) == code
+        assert routed == []
+        assert stack.origins["api.test"].connections == stack.origins["other.test"].connections == 0
+        assert world.front.calls("", task.id) == []
+
+        await sandbox.get("https://api.test/docs/a")  # and each of those would have been seen
+        assert routed == ["api.test"]
+        assert stack.origins["api.test"].connections == 1
+        assert world.front.calls("", task.id)
+
+
+class TestOneName:
+    @pytest.mark.parametrize(
+        ("sni", "head", "code"),
+        [
+            ("api.test", "GET /docs/a HTTP/1.1\r\nHost: public.test", "name_mismatch"),
+            ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test:8443", "name_mismatch"),
+            ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test@public.test", "name_mismatch"),
+            ("api.test", "GET https://public.test/docs/a HTTP/1.1\r\nHost: api.test", "name_mismatch"),
+            ("public.test", "GET /docs/a HTTP/1.1\r\nHost: api.test", "name_mismatch"),
+            ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test\r\nHost: public.test", "bad_request"),
+            ("api.test", "GET /docs/a HTTP/1.1", "bad_request"),
+        ],
+    )
+    def test_names_that_differ_are_refused(self, stack, task, sni, head, code):
+        answer = raw(task.tunnel("api.test", sni=sni), f"{head}\r\n\r\n".encode())
+        assert f"X-Keyhatch-Refusal: {code}".encode() in answer
+        assert received(stack) == []
+
+    def test_spellings_of_one_name_agree(self, stack, task):
+        answer = raw(task.tunnel("api.test"), b"GET /docs/a HTTP/1.1\r\nHost: API.test.:443\r\n\r\n")
+        assert answer.startswith(b"HTTP/1.1 200")
+        assert len(received(stack)) == 1
+
+    def test_an_allowed_host_is_not_dialled_at_an_address_that_is_not_public(self, task):
+        assert refusal(task.client().get("https://127.0.0.1:9/")) == "address_not_allowed"
+
+
+class TestNoSecretInside:
+    def test_the_origin_gets_a_live_credential_and_the_sandbox_a_placeholder(self, world, stack, task):
+        task.client().get("https://api.test/docs/a", headers={"Authorization": task.env()["API_TOKEN"]})
+        assert world.vault.accepts(credential_of(stack))
+        assert credential_of(stack) not in json.dumps(task.started)
+
+    @pytest.mark.parametrize("place", ["header", "body", "base64", "gzip", "split"])
+    def test_an_echo_is_scrubbed(self, stack, task, place):
+        answer = task.client().get(f"https://api.test/docs/{place}")
+        assert answer.status_code == 200
+        seen, credential = f"{answer.headers.multi_items()} {answer.text}", credential_of(stack)
+        assert credential[-24:] not in seen
+        assert base64.b64encode(f"Bearer {credential}".encode()).decode()[16:48] not in seen
+
+    def test_none_reaches_a_log_the_spool_or_the_database(self, stack, task):
+        client, key = task.client(), github_token()
+        client.get("https://api.test/docs/body")
+        credential = credential_of(stack)
+        client.post(f"https://api.test/docs/{key}?key={key}", content=key, headers={"X-Key": key})
+        client.get(f"https://unlisted.test/{credential}/{key}/{task.token()}")
+        assert key not in stack.origins["api.test"].requests[-1]
+        task.end()
+        stored = b"".join(
+            path.read_bytes() for path in [stack.log, *stack.state.rglob("*")] if path.is_file()
+        )
+        assert task.id.encode() in stored
+        for secret in (credential, key, task.token().rpartition(".")[2]):
+            assert secret.encode() not in stored
+            assert base64.b64encode(secret.encode())[:-4] not in stored
+
+
+class TestBound:
+    def test_a_token_is_for_one_tool(self, stack):
+        task = stack.task("reader", "other")
+        assert refusal(task.client("reader").get("https://other.test/")) == "host_not_allowed"
+        renamed = task.proxy_url("reader").replace("//reader:", "//other:")
+        with pytest.raises(httpx.ProxyError, match="407"):
+            task.client("reader", proxy=renamed).get("https://other.test/")
+        assert received(stack) == []
+
+    def test_a_token_cannot_be_edited(self, stack):
+        task = stack.task("reader", "other")
+        header, _, signature = task.token("reader").split(".")
+        forged = ".".join([header, task.token("other").split(".")[1], signature])
+        url = task.proxy_url("other").replace(task.token("other"), forged)
+        assert refusal(task.client("other", proxy=url).get("http://api.test/")) == "unauthenticated"
+        assert received(stack) == []
+
+    def test_a_token_is_for_one_address(self, stack):
+        task = stack.task("reader", source="127.0.0.2")
+        assert refusal(task.client().get("https://public.test/")) == "wrong_source"
+        assert received(stack) == []
+        with socket.create_connection(("127.0.0.1", stack.proxy_port), 60, ("127.0.0.2", 0)) as connection:
+            head = "GET http://api.test/ HTTP/1.1\r\nHost: api.test\r\nProxy-Authorization: %s\r\n\r\n"
+            assert raw(connection, (head % task.authorization()).encode()).startswith(b"HTTP/1.1 200")
+
+    def test_a_credential_goes_only_to_its_own_hosts_and_the_token_to_none(self, stack, task):
+        task.client().get("https://api.test/docs/away", follow_redirects=True)
+        task.client().get("http://api.test/docs/a")
+        [redirected], [plain] = stack.origins["public.test"].requests, stack.origins["api.test:80"].requests
+        assert credential_of(stack) not in redirected
+        assert credential_of(stack) not in plain
+        assert not any("Proxy-Authorization" in request.headers for request in received(stack))
+
+    def test_a_credential_goes_only_over_verified_tls(self, stack, task):
+        assert refusal(task.client().get("https://impostor.test/")) == "upstream_failed"
+        assert stack.origins["impostor.test"].connections == 1
+        assert received(stack) == []
+
+
+class TestTheEndIsTheEnd:
+    def test_ending_cuts_streams_and_revokes(self, world, stack, task):
+        client = task.client()
+        with client.stream("GET", "https://api.test/docs/stream") as answer:
+            lines = answer.iter_lines()
+            assert next(lines) == "tick"
+            ended = task.end()
+            assert not world.vault.accepts(credential_of(stack))
+            with pytest.raises(httpx.TransportError):
+                list(lines)
+        assert (ended["state"], [each["state"] for each in ended["credentials"]]) == ("ended", ["revoked"])
+        assert refusal(client.get("https://api.test/docs/a")) == "task_ended"
+        assert len(received(stack)) == 1
+
+    def test_an_upload_that_is_cut_never_completes(self, stack, task):
+        tunnel = task.tunnel("api.test")
+        tunnel.sendall(b"POST /docs/a HTTP/1.1\r\nHost: api.test\r\nTransfer-Encoding: chunked\r\n\r\n")
+        tunnel.sendall(b"186a0\r\n" + b" " * 100_000 + b"\r\n")
+        [request] = eventually(lambda: received(stack))
+        task.end()
+        assert b"task_ended" in raw(tunnel, b"0\r\n\r\n")
+        eventually(lambda: request.body)
+        assert not request.complete
+
+    def test_a_task_expires_by_itself(self, world, stack):
+        task = stack.task("reader", ttl="8s")
+        with task.client().stream("GET", "https://api.test/docs/stream") as answer:
+            assert answer.status_code == 200
+            with pytest.raises(httpx.TransportError):
+                answer.read()
+        eventually(lambda: task.show()["state"] == "ended")
+        assert not world.vault.accepts(credential_of(stack))
+
+    def test_a_crash_of_the_broker_leaves_nothing_behind(self, world, stack, task):
+        task.client().get("https://api.test/docs/a")
+        [broker] = stack.children("broker")
+        broker.kill()
+        eventually(lambda: stack.children("broker") not in ([], [broker]))
+        stack.wait_until_ready()
+        assert [each["state"] for each in task.end()["credentials"]] == ["revoked"]
+        assert not world.vault.accepts(credential_of(stack))
+
+
+class TestOnTheRecord:
+    def test_every_request_has_a_record_and_every_refusal_its_rule(self, stack, task):
+        client = task.client()
+        client.post("https://api.test/docs/a?password=hunter2", content=b"12345")
+        ids = [client.request(method, url).json()["error"]["request_id"] for method, url, *_ in REFUSED]
+        task.end()
+        allowed, *refused = stack.audit(task=task.id, kind="request")
+        assert [(each["request_id"], each["decision"], each["code"], each["rule"]) for each in refused] == [
+            (request_id, "deny", code, rule)
+            for request_id, (*_, code, rule) in zip(ids, REFUSED, strict=True)
+        ]
+        expected = {
+            "tool": "reader",
+            "source": "127.0.0.1",
+            "method": "POST",
+            "host": "api.test",
+            "port": 443,
+        }
+        expected |= {"path": "/docs/a", "decision": "allow", "outcome": "completed", "status": 200}
+        expected |= {"rule": "reader/docs", "action": "write", "credential": "api", "address": "127.0.0.1"}
+        assert allowed.items() >= expected.items()
+        assert "hunter2" not in str(allowed)
+
+    def test_the_record_is_written_before_the_origin_hears(self, stack, task):
+        def look_in_the_spool(request):
+            files = (path for path in (stack.state / "proxy").rglob("*") if path.is_file())
+            return Answer.json(any(b"/docs/unique" in path.read_bytes() for path in files))
+
+        stack.origins["api.test"].handler = look_in_the_spool
+        assert task.client().get("https://api.test/docs/unique").json() is True
+
+    def test_an_origin_cannot_pass_its_answer_off_as_a_refusal(self, task):
+        answer = task.client().get("https://api.test/docs/forged")
+        assert (answer.status_code, refusal(answer)) == (403, None)
+
+
+class TestBounded:
+    """Without backpressure the proxy would take all that is offered. tests/bench measures its memory."""
+
+    def test_a_slow_reader_holds_the_origin_back(self, stack, task):
+        sent = []
+        pieces = (sent.append(size) or b" " * size for size in [65_536] * 16_000)
+        stack.origins["api.test"].handler = lambda request: Answer(pieces)
+        with task.client().stream("GET", "https://api.test/docs/a"):
+            assert 0 < settled(lambda: sum(sent)) < 64_000_000
+
+    def test_a_slow_origin_holds_the_sandbox_back(self, stack, task):
+        deaf = threading.Event()
+        origin = stack.origins["api.test"]
+        origin.reading = deaf
+        tunnel, sent = task.tunnel("api.test"), 0
+        tunnel.sendall(b"POST /docs/a HTTP/1.1\r\nHost: api.test\r\nContent-Length: 1000000000\r\n\r\n")
+        tunnel.settimeout(2)
+        with pytest.raises(TimeoutError):
+            while sent < 64_000_000:
+                sent += tunnel.send(b" " * 65_536)
+        eventually(lambda: origin.requests)
+        origin.reading = None
+        deaf.set()
+
+    def test_an_endless_header_is_refused(self, stack, task):
+        answer = raw(
+            task.tunnel("api.test"), b"GET /docs/a HTTP/1.1\r\nHost: api.test\r\nX: " + b"x" * 70_000
+        )
+        assert b"X-Keyhatch-Refusal: bad_request" in answer
+        assert received(stack) == []
+
+
+def settled(measure):
+    """The value once it has stood still for a second."""
+    before, now = None, measure()
+    while now != before:
+        time.sleep(1)
+        before, now = now, measure()
+    return now
