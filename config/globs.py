@@ -1,12 +1,14 @@
 """Patterns with `*`, `**` and `{param}`. None is matched by backtracking."""
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from typing import Self
 
+from keyhatch.config.memo import Memo
 from keyhatch.config.paths import Readings, Segments, fold, read_path
 from keyhatch.config.text import Parsed
 
@@ -19,7 +21,7 @@ LONGEST_PARAM = 200
 _PARAM = re.compile(rf"\{{({PARAM_NAME})\}}")
 _PARAM_VALUE = re.compile(r"[A-Za-z0-9._@-]+")
 _PLAIN_SEGMENT = re.compile(r"[^*{%;\\]+")
-_CACHED = 2**15  # patterns with their params filled in
+_CACHED = 2**14  # patterns with their params filled in
 
 
 def params_in(text: str) -> frozenset[str]:
@@ -27,7 +29,10 @@ def params_in(text: str) -> frozenset[str]:
 
 
 def fill(text: str, params: Params) -> str:
-    return _PARAM.sub(lambda name: params[name[1]], text) if "{" in text else text
+    """A value holds no brace, so none is filled in twice."""
+    for name, value in params.items() if "{" in text else ():
+        text = text.replace(f"{{{name}}}", value)
+    return text
 
 
 def glob_matches(pattern: str, text: str) -> bool:
@@ -54,6 +59,7 @@ class Shape:
 
     @classmethod
     def of(cls, segments: Segments) -> "Shape":
+        segments = tuple(map(sys.intern, segments))  # so that a large policy stays in the processor's cache
         if "**" not in segments:
             return cls(segments, None)
         at = segments.index("**")
@@ -71,6 +77,8 @@ class Shape:
 
 
 def _each_matches(patterns: Segments, segments: Segments) -> bool:
+    if segments[: len(patterns)] == patterns:
+        return True
     for pattern, segment in zip(patterns, segments, strict=False):
         if pattern != segment and not (segment and (pattern == "*" or glob_matches(pattern, segment))):
             return False
@@ -85,16 +93,27 @@ class PathShapes:
     decoded: Shape
     lax: tuple[Shape, ...]
 
-    def resembles(self, path: Readings) -> bool:
+    def match(self, path: Readings) -> tuple[bool, bool]:
+        """As it was sent, and decoded. The two differ only where a slash is encoded."""
+        split = self.split.matches(path.split)
+        alike = path.decoded is path.split and self.decoded is self.split
+        return split, split if alike else self.decoded.matches(path.decoded)
+
+    def match_laxly(self, path: Readings) -> bool:
         return any(shape.matches(reading) for shape in self.lax for reading in path.lax)
 
+    def resembles(self, path: Readings) -> bool:
+        return any(self.match(path)) or self.match_laxly(path)
 
-@lru_cache(_CACHED)
-def _path_shapes(text: str, *params: tuple[str, str]) -> PathShapes:
-    readings = read_path(fill(text, dict(params)))
+
+def _path_shapes(text: str) -> PathShapes:
+    readings = read_path(text)
     split = Shape.of(readings.split)
     decoded = split if readings.decoded == readings.split else Shape.of(readings.decoded)
     return PathShapes(split, decoded, tuple(map(Shape.of, readings.lax)))
+
+
+_FILLED = Memo(_path_shapes, _CACHED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,13 +148,13 @@ class PathPattern(Parsed):
     @classmethod
     def parse(cls, text: str) -> "PathPattern":
         _check_path(text := text.strip())
-        shapes = _path_shapes.__wrapped__(_PARAM.sub("x", text))
+        shapes = _path_shapes(_PARAM.sub("x", text))
         params = tuple(sorted(params_in(text)))
         plain = "/".join(takewhile(_PLAIN_SEGMENT.fullmatch, text[1:].split("/")))
-        return cls(text, params, None if params else shapes, read_path(f"/{plain}").lax[0])
+        return cls(text, params, None if params else shapes, Shape.of(read_path(f"/{plain}").lax[0]).head)
 
     def shapes(self, params: Params) -> PathShapes:
-        return self.fixed or _path_shapes(self.text, *[(name, params[name]) for name in self.params])
+        return self.fixed or _FILLED[fill(self.text, params)]
 
     def __str__(self) -> str:
         return self.text

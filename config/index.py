@@ -1,8 +1,10 @@
 """Finds the few rules that could concern a request, however many there are."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain
+from functools import cached_property
+from itertools import chain, takewhile
 
 from keyhatch.config.globs import PathPattern
 from keyhatch.config.names import HostPattern, patterns_over
@@ -10,64 +12,42 @@ from keyhatch.config.paths import Segments
 from keyhatch.config.request import Request
 from keyhatch.config.rules import Rule
 
-type Entry[R] = tuple[R, PathPattern]
+type Entry[R] = tuple[R, int | None, PathPattern]
+"""One port of a rule, where None is every port, and one of its paths."""
 
-
-@dataclass(slots=True)
-class _Branch[R]:
-    """The patterns whose literal beginning ends here."""
-
-    entries: list[Entry[R]] = field(default_factory=list)
-    children: dict[str, "_Branch[R]"] = field(default_factory=dict)
-
-    def add(self, prefix: Segments, entry: Entry[R]) -> None:
-        branch = self
-        for segment in prefix:
-            branch = branch.children.setdefault(segment, _Branch())
-        branch.entries.append(entry)
-
-    def along(self, segments: Segments) -> list[Entry[R]]:
-        found, branch = [*self.entries], self
-        for segment in segments:
-            if (child := branch.children.get(segment)) is None:
-                break
-            found += child.entries
-            branch = child
-        return found
-
-    def below(self, segments: Segments) -> Iterator[Entry[R]]:
-        branch = self
-        for segment in segments:
-            branch = branch.children.get(segment) or _Branch()
-        pending = list(branch.children.values())
-        while pending:
-            yield from (branch := pending.pop()).entries
-            pending += branch.children.values()
+_FEW = 32
 
 
 class Index[R: Rule]:
-    """By host, then port, then the literal segments with which a path pattern begins."""
+    """By the name in a host pattern, followed by the literal segments with which a path pattern begins."""
 
     def __init__(self, rules: Iterable[R]) -> None:
-        self._hosts: dict[str, dict[int | None, _Branch[R]]] = {}
-        self._rules: dict[tuple[str, int | None], list[R]] = {}
+        self._entries: dict[Segments, list[Entry[R]]] = defaultdict(list)
+        self._rules: dict[tuple[str, int | None], list[R]] = defaultdict(list)
         for rule in rules:
             for host in dict.fromkeys(rule.endpoints):
-                self._rules.setdefault((host.name, host.port), []).append(rule)
-                root = self._hosts.setdefault(host.name, {}).setdefault(host.port, _Branch())
-                for pattern in rule.paths:
-                    root.add(pattern.prefix, (rule, pattern))
-        self._has_wildcards = any(name.startswith("*") for name in self._hosts)
+                self._add(rule, host)
+        self._hosts = {name for name, _ in self._rules}
+        self._lengths = sorted(set(map(len, self._entries)))
+        endings = tuple(name[1:] for name in self._hosts if name.startswith("*"))
+        self._wildcards = endings if len(endings) <= _FEW else ("",)  # a quick way to rule them all out
+
+    def _add(self, rule: R, host: HostPattern) -> None:
+        self._rules[host.name, host.port].append(rule)
+        for path in rule.paths:
+            self._entries[host.name, *path.prefix].append((rule, host.port, path))
 
     def near(self, request: Request) -> list[Entry[R]]:
-        """Each pattern for the request's host that might match its path. One may be listed twice."""
-        found: list[Entry[R]] = []
-        for name in self._names(request.host):
-            for port, root in self._hosts[name].items() if name in self._hosts else ():
-                if port is None or port == request.port:
-                    for reading in request.readings.lax:
-                        found += root.along(reading)
-        return found
+        """Each entry for the request's host and port that might match its path. One may be listed twice."""
+        if not (names := self._names(request.host)):
+            return []
+        return [
+            entry
+            for name in names
+            for reading in request.readings.lax
+            for entry in self._along((name, *reading))
+            if entry[1] is None or entry[1] == request.port
+        ]
 
     def on(self, host: str, port: int) -> Iterator[R]:
         """Every rule for a host."""
@@ -75,13 +55,33 @@ class Index[R: Rule]:
             yield from self._rules.get((name, port), ())
             yield from self._rules.get((name, None), ())
 
-    def over(self, host: HostPattern, pattern: PathPattern) -> Iterator[tuple[R, HostPattern, PathPattern]]:
-        """Each pattern that might share a path with this one, on a host at least as wide as this one."""
+    def over(self, host: HostPattern, path: PathPattern) -> Iterator[tuple[R, HostPattern, PathPattern]]:
+        """Each entry that might share a path with this one, on a host at least as wide as this one."""
         for name in self._names(host.name):
-            for port, root in self._hosts.get(name, {}).items():
+            key = (name, *path.prefix)
+            for rule, port, other in chain(self._along(key), self._below(key)):
                 if port is None or host.port in (port, None):
-                    entries = chain(root.along(pattern.prefix), root.below(pattern.prefix))
-                    yield from ((rule, HostPattern(name, port), path) for rule, path in entries)
+                    yield rule, HostPattern(name, port), other
 
     def _names(self, host: str) -> list[str]:
-        return patterns_over(host) if self._has_wildcards else [host]
+        """Those under which there are rules for it."""
+        if not host.endswith(self._wildcards):
+            return [host] if host in self._hosts else []
+        return [name for name in patterns_over(host) if name in self._hosts]
+
+    def _along(self, key: Segments) -> list[Entry[R]]:
+        """Those under this key and under its beginnings."""
+        found: list[Entry[R]] = []
+        for length in self._lengths:
+            if length <= len(key):
+                found += self._entries.get(key[:length], ())
+        return found
+
+    def _below(self, key: Segments) -> Iterator[Entry[R]]:
+        later = (self._sorted[at] for at in range(bisect_right(self._sorted, key), len(self._sorted)))
+        for longer in takewhile(lambda other: other[: len(key)] == key, later):
+            yield from self._entries[longer]
+
+    @cached_property
+    def _sorted(self) -> list[Segments]:
+        return sorted(self._entries)

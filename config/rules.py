@@ -1,7 +1,7 @@
 """Allow and deny rules, and which requests each one is about."""
 
 import hashlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Literal, Self
 
@@ -17,7 +17,7 @@ from pydantic import (
 
 from keyhatch.config.conditions import Conditions
 from keyhatch.config.git import LONGEST_COMMANDS
-from keyhatch.config.globs import Glob, Params, PathPattern, PathShapes
+from keyhatch.config.globs import Glob, Params, PathPattern
 from keyhatch.config.limits import Limit, Limited
 from keyhatch.config.model import OneOrMore, Size
 from keyhatch.config.names import ANY_HOST, HostPattern
@@ -46,6 +46,11 @@ def _method(text: str) -> str:
     if method not in METHODS:
         raise ValueError(f"`{text}` is not an HTTP method. {suggestion(text, METHODS)}")
     return method
+
+
+@lru_cache(256)
+def _verbs(methods: tuple[str, ...]) -> frozenset[str]:
+    return frozenset((*methods, "HEAD") if "GET" in methods else methods)
 
 
 def _network(value: object) -> IPv4Network | IPv6Network:
@@ -96,8 +101,7 @@ class Rule(Conditions):
 
     @cached_property
     def verbs(self) -> frozenset[str]:
-        methods = self.methods or ()
-        return frozenset((*methods, "HEAD") if "GET" in methods else methods)
+        return _verbs(self.methods or ())
 
     @cached_property
     def endpoints(self) -> tuple[HostPattern, ...]:
@@ -111,7 +115,7 @@ class Rule(Conditions):
     def resembles(self, request: Request, params: Params) -> bool:
         """Whether a lax server might take the request's path and query for this rule's."""
         return self.query_resembles(request, params) and any(
-            path_resembles(pattern.shapes(params), request) for pattern in self.paths
+            pattern.shapes(params).resembles(request.readings) for pattern in self.paths
         )
 
     def query_resembles(self, request: Request, params: Params) -> bool:
@@ -119,11 +123,6 @@ class Rule(Conditions):
             any(glob.resembles(value, params) for value in request.parameters.values(name) for glob in globs)
             for name, globs in self.query.items()
         )
-
-
-def path_resembles(shapes: PathShapes, request: Request) -> bool:
-    path = request.readings
-    return shapes.resembles(path) or shapes.split.matches(path.split) or shapes.decoded.matches(path.decoded)
 
 
 def _body_needed(conditions: Conditions, most: int) -> int:

@@ -1,6 +1,6 @@
 """Who asks, and what the policy answers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network
@@ -24,6 +24,10 @@ class Action(StrEnum):
         if method in ("GET", "HEAD", "OPTIONS"):
             return cls.READ
         return cls.DELETE if method == "DELETE" else cls.WRITE
+
+    @classmethod
+    def gravest(cls, actions: Iterable["Action"]) -> "Action":
+        return max(actions, key=list(cls).index)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,12 @@ from keyhatch.config.globs import params_in
 from keyhatch.config.index import Index
 from keyhatch.config.names import HostPattern
 from keyhatch.config.overlap import common_host
-from keyhatch.config.policy import Policy, Tool
+from keyhatch.config.policy import Policy
 from keyhatch.config.rules import AllowRule, DenyRule, Rule
 from keyhatch.config.scope import Scope, overlaps, scopes_of
 from keyhatch.config.suffixes import is_public_suffix
 from keyhatch.config.text import some, suggestion
+from keyhatch.config.tool import Tool
 from keyhatch.config.verdict import Action
 
 type _Complaint = tuple[Rule, str, str]  # the rule, its key, and what is wrong

@@ -6,10 +6,10 @@ from keyhatch.config.draft.notes import Entry, Notes, listed
 from keyhatch.config.draft.preset_use import PresetReader
 from keyhatch.config.files.place import Place
 from keyhatch.config.overlap import narrowest
-from keyhatch.config.policy import members_of
 from keyhatch.config.rules import AllowRule, DenyRule
 from keyhatch.config.schema import ToolSpec, ToolUse
 from keyhatch.config.text import suggestion
+from keyhatch.config.tool import members_of
 
 _LISTS = ("use", "allow", "deny")
 _RESERVED = ("builtin", "deny")  # they begin the names of rules that belong to no tool

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from keyhatch.config.model import format_duration
 from keyhatch.config.names import HostPattern
 from keyhatch.config.overlap import common_host, host_covers
-from keyhatch.config.policy import Policy, Tool
+from keyhatch.config.policy import Policy
 from keyhatch.config.rules import AllowRule, Rule
+from keyhatch.config.tool import Tool
 
 
 @dataclass(frozen=True, slots=True)

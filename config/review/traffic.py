@@ -10,7 +10,7 @@ from keyhatch.config.policy import Policy
 from keyhatch.config.refusal import Code, Refused
 from keyhatch.config.request import Request, parse_request
 from keyhatch.config.review.outcome import Outcome, outcome_of
-from keyhatch.config.rules import Rule, path_resembles
+from keyhatch.config.rules import Rule
 from keyhatch.config.verdict import Grant
 
 UNMATCHED = frozenset({Code.HOST_NOT_ALLOWED, Code.METHOD_NOT_ALLOWED, Code.PATH_NOT_ALLOWED})
@@ -63,9 +63,9 @@ class Seen:
         ]
         return [
             rule
-            for rule, path in near
+            for rule, _, path in near
             if (rule.methods is None or request.method in rule.verbs)
-            and path_resembles(path.shapes(self.params), request)
+            and path.shapes(self.params).resembles(request.readings)
         ]
 
     def __str__(self) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from keyhatch.config.index import Index
-from keyhatch.config.policy import Policy, Tool
+from keyhatch.config.policy import Policy
 from keyhatch.config.rules import AllowRule, DenyRule, Rule
 from keyhatch.config.schema import ToolSpec
 from keyhatch.config.scope import Scope, covers, overlaps, scopes_of
+from keyhatch.config.tool import Tool
 
 
 class View:

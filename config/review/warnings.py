@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from keyhatch.config.loader import Located
-from keyhatch.config.policy import Policy, Tool
+from keyhatch.config.policy import Policy
 from keyhatch.config.review.view import View
 from keyhatch.config.rules import AllowRule, DenyRule, Rule
 from keyhatch.config.scope import Scope, scopes_of
 from keyhatch.config.suffixes import rented_under
 from keyhatch.config.text import some
+from keyhatch.config.tool import Tool
 from keyhatch.config.verdict import Action
 
 type Kind = Literal[

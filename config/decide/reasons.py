@@ -3,19 +3,19 @@
 from itertools import islice
 
 from keyhatch.config.conditions.body import Unreadable
+from keyhatch.config.decide.matches import Matches
 from keyhatch.config.globs import Params, fill
-from keyhatch.config.matches import Matches
 from keyhatch.config.model import format_size
-from keyhatch.config.policy import Tool
 from keyhatch.config.refusal import Code, Refusal
 from keyhatch.config.request import Request
-from keyhatch.config.rules import AllowRule, DenyRule, Rule, path_resembles
+from keyhatch.config.rules import AllowRule, DenyRule, Rule
 from keyhatch.config.text import some
+from keyhatch.config.tool import Tool
 
 DEFAULT_DENY = "builtin/default-deny"
 
 _ASK = "Ask the operator instead of retrying."
-_MOST_CONSULTED = 20  # of one host's rules, so that a refusal is cheap however many it has
+_MOST_CONSULTED = 12  # of one host's rules, so that a refusal is cheap however many it has
 
 
 def outdated(name: str, tool: Tool | None, params: Params) -> Refusal:
@@ -64,15 +64,14 @@ def unmatched(tool: Tool, request: Request, params: Params, matches: Matches) ->
     """Names the first part of the request at which the nearest rule gives up."""
     if matches.split or matches.decoded:
         return ambiguous(tool, request)
-    here = [
+    if matches.on_path:
+        return _detail(tool, request, params, matches.on_path)
+    if here := [
         rule
-        for rule, pattern in tool.allow_index.near(request)
-        if rule.protocol == request.scheme and rule.verbs and path_resembles(pattern.shapes(params), request)
-    ]
-    if same_method := [rule for rule in here if request.method in rule.verbs]:
-        return _detail(tool, request, params, same_method)
-    if named := [rule for rule in here if not rule.anonymous]:
-        return _method(tool, request, named)
+        for rule, pattern in matches.other_methods
+        if rule.verbs and not rule.anonymous and pattern.shapes(params).resembles(request.readings)
+    ]:
+        return _method(tool, request, here)
     consulted = islice(tool.allow_index.on(request.host, request.port), _MOST_CONSULTED)
     on_host = [rule for rule in consulted if rule.protocol == request.scheme and rule.verbs]
     if same_method := [rule for rule in on_host if request.method in rule.verbs]:
