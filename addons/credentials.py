@@ -118,8 +118,9 @@ class Credentials:
             self._fingerprints[name] = credential.fingerprint if credential else ""
         return self._fingerprints[name]
 
-    def _use(self, _: Policy) -> None:
+    def _use(self, policy: Policy) -> None:
         """A credential that has changed is revoked, so it stays dropped even if the change is undone."""
+        injection.preload(policy.credentials.values())
         self._fingerprints.clear()
         for slots in self._tasks.values():
             for (_tool, name), slot in slots.items():

@@ -1,9 +1,11 @@
 """Where a credential goes in a request. That place is overwritten, and no other is touched."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from urllib.parse import quote, unquote_to_bytes
 
 from keyhatch.addons.injection import sigv4
@@ -12,6 +14,13 @@ from keyhatch.config.credential import Basic, Credential, Inject, fill
 from keyhatch.config.secret import Secret
 
 type Injector = Callable[[Mapping[str, str]], RequestHead]
+
+
+def preload(credentials: Iterable[Credential]) -> None:
+    """botocore takes a while to import, and no request should be the one to wait for it."""
+    if any(credential.inject.aws_sigv4 for credential in credentials):
+        with suppress(ImportError):
+            import_module("keyhatch.addons.injection.signer")
 
 
 async def prepare(inject: Inject, head: RequestHead, exchange: Exchange) -> Injector:

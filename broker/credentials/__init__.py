@@ -6,7 +6,8 @@ it describes, and never the secret. The secret is in a `loan`, in the memory of 
 That broker, the lease's *holder*, is the only one to lend and renew it. Any broker can revoke it, and does so
 when the task ends or the holder's heartbeat stops. With no broker left, the lease's Vault token lapses.
 
-    lending    answers workers, and keeps loans fresh
+    lending    answers workers
+    keeping    renews loans, and retires them
     minting    the crash-safe order of steps
     sources    what each kind of source gives, and how that ends
     exchanges  OAuth2 and GitHub App tokens

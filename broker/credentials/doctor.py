@@ -120,9 +120,11 @@ class _Trial:
     def _lifetime(self, obtained: Obtained) -> Iterator[Check]:
         longest = _duration(self._use.max_ttl)
         if obtained.ttl and obtained.ttl > self._use.max_ttl:
-            risk = "nothing can revoke it" if obtained.outcome is State.EXPIRES else "a lost lease would too"
+            when = (
+                "nothing can revoke it" if obtained.outcome is State.EXPIRES else "a crash could lose its id"
+            )
             finding = (
-                f"the engine grants {_duration(obtained.ttl)}, which outlasts its longest task, and {risk}"
+                f"the engine grants {_duration(obtained.ttl)}, longer than any task that uses it, and {when}"
             )
             yield self._check("warning", finding, f"Set the TTL of the engine's role to {longest} or less")
 

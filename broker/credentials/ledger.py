@@ -15,7 +15,9 @@ from keyhatch.broker.credentials.tables import holders, leases
 from keyhatch.broker.database import now
 from keyhatch.broker.keys.store import BROKER
 from keyhatch.broker.protocol.credentials import unavailable
-from keyhatch.broker.tasks import store as tasks
+from keyhatch.broker.protocol.tasks import TaskState
+from keyhatch.broker.tasks import store
+from keyhatch.broker.tasks.tables import tasks
 from keyhatch.config.settings.vault import LeaseSettings
 
 SILENCE = timedelta(seconds=3)
@@ -64,17 +66,15 @@ class Ledger:
 
     def beat(self, connection: sa.Connection) -> None:
         working = now() + SILENCE
-        connection.execute(
-            holders.delete().where((holders.c.id == self._holder) | (holders.c.lending_until < now()))
-        )
         heartbeat = {"working_until": working, "lending_until": working + self._settings.token_ttl}
-        connection.execute(holders.insert(), {"id": self._holder, **heartbeat})
+        if not connection.execute(holders.update().where(holders.c.id == self._holder), heartbeat).rowcount:
+            connection.execute(holders.insert(), {"id": self._holder, **heartbeat})
 
     def begin(
         self, connection: sa.Connection, order: Order, namespace: str | None, undoing: Undoing
     ) -> Lease:
         """Raises `Refused` if the task is over or a cap has been reached."""
-        tasks.live(connection, order.task.id)
+        store.live(connection, order.task.id)
         exchanged = order.credential.exchange is not None
         if exchanged or namespace is not None:
             self._check_caps(connection, order.name)
@@ -83,7 +83,7 @@ class Ledger:
             "task": order.task.id,
             "tool": order.tool,
             "credential": order.name,
-            "fingerprint": order.fingerprint,
+            "edition": order.edition,
             "exchanged": exchanged,
             "namespace": namespace,
             "state": State.MINTING,
@@ -96,7 +96,7 @@ class Ledger:
     def advance(self, connection: sa.Connection, lease: Lease, state: State) -> Lease:
         """Record a step of minting. If the lease is no longer wanted, it comes back `revoking` instead."""
         stored = _get(connection, lease.id)
-        wanted = stored.state is State.MINTING and tasks.is_live(tasks.get(connection, lease.task))
+        wanted = stored.state is State.MINTING and store.is_live(store.get(connection, lease.task))
         if not wanted:
             self.beat(connection)
         values = {"holder": self._holder, "due_at": now() + SILENCE, "error": lease.error}
@@ -116,26 +116,25 @@ class Ledger:
         self.retire(connection, [lease.id for lease in _where(connection, *lent, theirs)])
         return self._claim(connection, _where(connection, *lent, ~theirs))
 
-    def due(
-        self, connection: sa.Connection, fingerprints: Collection[str], busy: Collection[int]
-    ) -> list[Lease]:
+    def due(self, connection: sa.Connection, editions: Collection[str], busy: Collection[int]) -> list[Lease]:
         """What this broker should revoke now. It only reads."""
         state, holder = leases.c.state, leases.c.holder
-        silent = holder.not_in(sa.select(holders.c.id).where(holders.c.working_until > now()))
-        gone = holder.not_in(sa.select(holders.c.id).where(holders.c.lending_until > now()))
+        silent = holder.in_(sa.select(holders.c.id).where(holders.c.working_until <= now()))
+        gone = holder.in_(sa.select(holders.c.id).where(holders.c.lending_until <= now()))
         ours, ripe = holder == self._holder, leases.c.due_at <= now()
         condition = sa.or_(
             state.in_((State.MINTING, State.REVOKING)) & sa.case((ours, ripe), else_=silent),
             (state == State.PENDING) & ripe & (ours | silent | ~leases.c.exchanged),
-            (state == State.ACTIVE) & (gone | silent & leases.c.fingerprint.not_in(fingerprints)),
+            (state == State.ACTIVE) & gone,
+            (state == State.ACTIVE) & silent & leases.c.edition.not_in(editions),
         )
-        query = leases.select().where(state.in_(OPEN), condition, leases.c.id.not_in(busy))
-        return [Lease.of(row) for row in connection.execute(query.order_by(leases.c.due_at).limit(_BATCH))]
+        query = leases.select().where(condition, leases.c.id.not_in(busy))
+        return [Lease.of(row) for row in connection.execute(query.limit(_BATCH))]
 
     def claim_due(
-        self, connection: sa.Connection, fingerprints: Collection[str], busy: Collection[int]
+        self, connection: sa.Connection, editions: Collection[str], busy: Collection[int]
     ) -> list[Lease]:
-        return self._claim(connection, self.due(connection, fingerprints, busy))
+        return self._claim(connection, self.due(connection, editions, busy))
 
     def settle(self, connection: sa.Connection, lease: Lease, outcome: State) -> None:
         if stored := _still_open(connection, lease):
@@ -170,6 +169,22 @@ class Ledger:
             raise unavailable(credential, "is minted too often (vault.max_mints_per_minute)", retry_after=10)
 
 
+def prune(connection: sa.Connection) -> None:
+    """A holder's heartbeat stays for as long as it has a lease, since that is how the lease is found."""
+    holding = sa.exists().where(leases.c.state.in_(OPEN), leases.c.holder == holders.c.id)
+    connection.execute(holders.delete().where(holders.c.lending_until < now(), ~holding))
+
+
+def needed_until(connection: sa.Connection, lease: int) -> datetime | None:
+    """When its task ends. None if that has happened, or the lease is no longer active."""
+    query = (
+        sa.select(tasks.c.expires_at).join(leases, tasks.c.id == leases.c.task).where(leases.c.id == lease)
+    )
+    live = leases.c.state == State.ACTIVE, tasks.c.state == TaskState.ACTIVE, tasks.c.expires_at > now()
+    ends: datetime | None = connection.scalar(query.where(*live))
+    return ends
+
+
 def open_states(connection: sa.Connection, task: str) -> set[State]:
     query = sa.select(leases.c.state).where(leases.c.task == task, leases.c.state.in_(OPEN))
     return set(map(State, connection.scalars(query)))
@@ -185,18 +200,15 @@ def _where(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> li
     return [Lease.of(row) for row in connection.execute(leases.select().where(*conditions))]
 
 
-def _get(connection: sa.Connection, lease_id: int) -> Lease:
-    return _where(connection, leases.c.id == lease_id)[0]
+def _get(connection: sa.Connection, lease: int) -> Lease:
+    return _where(connection, leases.c.id == lease)[0]
 
 
 def _still_open(connection: sa.Connection, lease: Lease) -> Lease | None:
     """None if another broker has finished with it, or has learnt since that there is more to revoke."""
     stored = _get(connection, lease.id)
-    return (
-        stored
-        if stored.state in (State.REVOKING, State.PENDING) and stored.undoing == lease.undoing
-        else None
-    )
+    unsettled = stored.state in (State.REVOKING, State.PENDING)
+    return stored if unsettled and stored.undoing == lease.undoing else None
 
 
 def _move(connection: sa.Connection, lease: Lease, state: State, **values: object) -> Lease:

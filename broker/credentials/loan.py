@@ -1,16 +1,15 @@
 """A minted credential in its holder's memory, and the times that govern it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from keyhatch.broker.credentials.order import Order
-from keyhatch.broker.credentials.sources import Obtained
+from keyhatch.broker.database import now
 from keyhatch.broker.vault.client import TaskToken
 from keyhatch.config.secret import Secret
 
 _LONGEST_MARGIN = timedelta(seconds=5)
-_SHORTEST_PAUSE = timedelta(seconds=0.5)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +17,7 @@ class Term:
     """A time to live. It is counted from before the call that granted it, so it never ends too late."""
 
     ends: datetime
-    length: timedelta  # as first granted; a renewal that falls short of it is near a cap
+    length: timedelta  # the longest that was granted; a renewal that falls short of it is near a cap
 
     @classmethod
     def of(cls, start: datetime, seconds: float) -> "Term":
@@ -32,36 +31,37 @@ class Term:
         """A request needs a moment to reach its origin, so the last tenth is not lent."""
         return task_ends if self.ends >= task_ends else self.ends - min(self.length / 10, _LONGEST_MARGIN)
 
-    def waning(self, now: datetime, task_ends: datetime) -> bool:
-        """Renewal begins when a third has passed, so a term gets this far only if it cannot be renewed."""
-        return self.ends < task_ends and self.ends - now < self.length / 3
+    def waning(self, task_ends: datetime) -> bool:
+        """Renewal begins when a third has passed, so a term gets this far only if it was not renewed."""
+        return self.ends < task_ends and self.ends - now() < self.length / 3
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Loan:
     lease: int
     order: Order
-    token: TaskToken | None
-    obtained: Obtained
     fields: Mapping[str, Secret]
-    token_term: Term  # with no Vault token, it still bounds what a worker is promised
+    token: TaskToken | None
+    renewable_lease: str | None
+    token_term: Term | None
     lease_term: Term | None
     reading_term: Term | None  # of a static secret, until it must be read again
-    renew_at: datetime
-    promised: datetime  # the latest that any worker may attach it
+    promised: datetime = field(default_factory=now)  # the latest that any worker may attach it
 
     @property
-    def ends(self) -> datetime:
-        return min(term.ends for term in (self.token_term, self.lease_term) if term)
+    def left(self) -> timedelta | None:
+        """Until it dies, if it is not renewed. None if it never does."""
+        return min((term.ends - now() for term in (self.token_term, self.lease_term) if term), default=None)
+
+    @property
+    def alive(self) -> bool:
+        return (left := self.left) is None or left > timedelta(0)
 
     def usable_until(self, task_ends: datetime) -> datetime:
-        return min(term.usable_until(task_ends) for term in self._terms())
+        return min((term.usable_until(task_ends) for term in self._terms()), default=task_ends)
 
-    def waning(self, now: datetime, task_ends: datetime) -> bool:
-        return any(term.waning(now, task_ends) for term in self._terms())
-
-    def schedule(self, now: datetime) -> None:
-        self.renew_at = now + max((self.ends - now) / 3, _SHORTEST_PAUSE)
+    def waning(self, task_ends: datetime) -> bool:
+        return any(term.waning(task_ends) for term in self._terms())
 
     def _terms(self) -> list[Term]:
         return [term for term in (self.token_term, self.lease_term, self.reading_term) if term]

@@ -12,7 +12,7 @@ broker died during that step:
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -27,8 +27,8 @@ from keyhatch.broker.credentials.sources import Obtained
 from keyhatch.broker.credentials.states import State
 from keyhatch.broker.database import Database, now
 from keyhatch.broker.vault.client import TaskToken, Vault, configured
-from keyhatch.broker.vault.paths import Role
 from keyhatch.broker.vault.transport import VaultError
+from keyhatch.config.credential import VaultSource
 from keyhatch.config.problem import Problem
 from keyhatch.config.settings.vault import LeaseSettings
 
@@ -45,29 +45,31 @@ class Minter:
 
     def mint(self, order: Order) -> Loan:
         """Raises `Refused` or `Problem`, having undone what it did or left that to the sweep."""
-        role = None
+        namespace, undoing = None, Undoing(State.FAILED)
         if source := order.credential.vault:
-            role = configured(self.vault).role(order.name, source)
-            configured(self.vault).rehearse_revocation(source, role.namespace)
-        lost = Undoing(State.EXPIRES, expires_at=now() + self.settings.timeout + self.settings.token_ttl)
-        with self.database.write() as connection:
-            lease = self.ledger.begin(
-                connection, order, role.namespace if role else None, lost if role else Undoing(State.FAILED)
+            vault = configured(self.vault)
+            namespace = vault.role(order.name, source).namespace
+            vault.rehearse_revocation(source, namespace)
+            undoing = Undoing(
+                State.EXPIRES, expires_at=now() + self.settings.timeout + self.settings.token_ttl
             )
+        with self.database.write() as connection:
+            lease = self.ledger.begin(connection, order, namespace, undoing)
         with self.revoker.working_on(lease.id):
-            return _Mint(self, order, lease).run(role)
+            return _Mint(self, order, lease).run()
 
     def renew(self, loan: Loan, task_ends: datetime) -> None:
-        """Raises `Problem`. Neither the token nor the lease is taken past the end of the task."""
-        token, start = loan.token, now()
+        """Raises `VaultError`. Neither the token nor the lease is taken past the end of the task."""
+        if not (loan.token and loan.token_term):
+            return
+        vault, start = configured(self.vault), now()
         if loan.token_term.ends < task_ends:
-            ttl = self.token_ttl(task_ends)
-            granted = configured(self.vault).renew_token(token, ttl) if token else ttl
+            granted = vault.renew_token(loan.token, self.token_ttl(task_ends))
             loan.token_term = loan.token_term.renewed(start, granted)
-        term, lease_id = loan.lease_term, loan.obtained.lease_id
-        if token and term and lease_id and loan.obtained.renewable and term.ends < loan.token_term.ends:
+        term = loan.lease_term
+        if loan.renewable_lease and term and term.ends < min(loan.token_term.ends, task_ends):
             ttl = min(term.length, task_ends - start).total_seconds()
-            loan.lease_term = term.renewed(start, configured(self.vault).renew_lease(token, lease_id, ttl))
+            loan.lease_term = term.renewed(start, vault.renew_lease(loan.token, loan.renewable_lease, ttl))
 
     def read_again(self, loan: Loan) -> None:
         """For a static secret, which may have been rotated."""
@@ -91,49 +93,40 @@ class _Mint:
         self._minter = minter
         self._order = order
         self._lease = lease
-        self._unanswered = False  # a step has been asked for, and its result is not yet in `_lease`
+        self._has_secret = False
 
-    def run(self, role: Role | None) -> Loan:
+    def run(self) -> Loan:
         try:
-            return self._steps(role)
+            return self._steps()
         except Exception as error:
             self._undo(error)
             raise
 
-    def _steps(self, role: Role | None) -> Loan:
-        minter, order, start = self._minter, self._order, now()
-        ttl = minter.token_ttl(order.task.expires_at)
-        token = self._create_token(role, ttl) if role else None
+    def _steps(self) -> Loan:
+        start, source = now(), self._order.credential.vault
+        token = self._create_token(source) if source else None
         asked = now()
-        obtained = self._exchange(minter.read(order, token))
-        self._unanswered = False
-        lease_term = Term.of(asked, obtained.ttl) if obtained.ttl is not None else None
-        expires_at = now() + lease_term.length if lease_term else None
-        self._expect(outcome=obtained.outcome, lease_id=obtained.lease_id, expires_at=expires_at)
-        if obtained.revoke:
-            minter.revoker.remember(self._lease.id, obtained.revoke)
-        fields = sources.attached_fields(order.credential, obtained.fields)
+        obtained = self._exchange(self._minter.read(self._order, token))
+        self._take_note(obtained)
+        fields = sources.attached_fields(self._order.credential, obtained.fields)
         self._commit(State.ACTIVE)
+        refresh = self._minter.settings.refresh.total_seconds()
         return Loan(
             self._lease.id,
-            order,
-            token,
-            replace(obtained, fields={}, revoke=None),
+            self._order,
             fields,
-            token_term=Term.of(start, token.ttl if token else ttl),
-            lease_term=lease_term,
-            reading_term=Term.of(asked, minter.settings.refresh.total_seconds()) if obtained.static else None,
-            renew_at=start,
-            promised=start,
+            token,
+            renewable_lease=obtained.lease_id if obtained.renewable else None,
+            token_term=Term.of(start, token.ttl) if token else None,
+            lease_term=Term.of(asked, obtained.ttl) if obtained.ttl is not None else None,
+            reading_term=Term.of(asked, refresh) if obtained.static else None,
         )
 
-    def _create_token(self, role: Role, ttl: float) -> TaskToken:
-        task, source = self._order.task, self._order.credential.vault
-        assert source is not None
-        self._unanswered = True
-        vault = configured(self._minter.vault)
-        token = vault.create_token(role, ttl, task=task.id, tool=self._order.tool, subject=task.subject)
-        self._expect(outcome=sources.outcome_if_lost(source), accessor=token.accessor, expires_at=None)
+    def _create_token(self, source: VaultSource) -> TaskToken:
+        order, task, vault = self._order, self._order.task, configured(self._minter.vault)
+        role, ttl = vault.role(order.name, source), self._minter.token_ttl(task.expires_at)
+        token = vault.create_token(role, ttl, task=task.id, tool=order.tool, subject=task.subject)
+        self._expect(sources.outcome_if_lost(source), accessor=token.accessor)
         self._commit(State.MINTING)
         return token
 
@@ -142,26 +135,31 @@ class _Mint:
         if exchange is None:
             return obtained
         lifetime = exchanges.GITHUB_LIFETIME + 2 * self._minter.settings.timeout
-        self._expect(outcome=State.EXPIRES, expires_at=now() + lifetime if exchange.github_app else None)
-        self._unanswered = True
+        self._expect(State.EXPIRES, now() + lifetime if exchange.github_app else None)
         self._commit(State.MINTING)
         return exchanges.exchange(providers, exchange, obtained.fields, self._order.task.params)
 
-    def _expect(self, *, outcome: State, expires_at: datetime | None, **known: str | None) -> None:
-        undoing = replace(self._lease.undoing, outcome=outcome, expires_at=expires_at, **known)
+    def _take_note(self, obtained: Obtained) -> None:
+        self._has_secret = True
+        expires_at = None if obtained.ttl is None else now() + timedelta(seconds=obtained.ttl)
+        self._expect(obtained.outcome, expires_at, lease_id=obtained.lease_id)
+        if obtained.revoke:
+            self._minter.revoker.remember(self._lease.id, obtained.revoke)
+
+    def _expect(self, outcome: State, expires_at: datetime | None = None, **learnt: str | None) -> None:
+        undoing = replace(self._lease.undoing, outcome=outcome, expires_at=expires_at, **learnt)
         self._lease = replace(self._lease, undoing=undoing)
 
     def _commit(self, state: State) -> None:
         with self._minter.database.write() as connection:
             self._lease = self._minter.ledger.advance(connection, self._lease, state)
         if self._lease.state is not state:
-            raise Problem("the task ended while its credential was being minted")
+            raise Problem("it was no longer wanted by the time it was minted")
 
     def _undo(self, error: Exception) -> None:
-        in_doubt = error.in_doubt if isinstance(error, VaultError | ProviderError) else False
-        known = isinstance(error, Problem | sa.exc.SQLAlchemyError)
-        if self._unanswered and known and not in_doubt:
-            self._expect(outcome=State.FAILED, expires_at=None)
+        in_doubt = _in_doubt(error)
+        if not (self._has_secret or in_doubt):
+            self._expect(State.FAILED)
         message = str(error) if isinstance(error, Problem) else type(error).__name__
         self._lease = replace(self._lease, state=State.REVOKING, error=message)
         with suppress(sa.exc.SQLAlchemyError):  # what is known here must be revoked even so
@@ -170,3 +168,10 @@ class _Mint:
         # leak the lease. So that one waits for the sweep.
         if not in_doubt:
             self._minter.revoker.revoke(self._lease)
+
+
+def _in_doubt(error: Exception) -> bool:
+    """Whether the step that failed may have taken effect all the same."""
+    if isinstance(error, VaultError | ProviderError):
+        return error.in_doubt
+    return not isinstance(error, Problem | sa.exc.SQLAlchemyError)

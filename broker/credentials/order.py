@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from keyhatch.broker.protocol.tasks import Task
 from keyhatch.config.credential import Credential
+from keyhatch.config.policy import Policy
 
 type Borrower = tuple[str, str, str]
-"""Task, tool and credential. Tools do not share a lease, so that Vault's audit log names the right one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +15,14 @@ class Order:
     tool: str
     name: str
     credential: Credential
-    fingerprint: str  # of its name and definition
+    edition: str
 
     @property
     def borrower(self) -> Borrower:
-        return self.task.id, self.tool, self.name
+        """Tools do not share a lease, so that Vault's audit log names the right one."""
+        return self.task.id, self.tool, self.edition
+
+
+def editions(policy: Policy) -> dict[str, str]:
+    """For each credential, a word that stands for its name and its present definition."""
+    return {name: f"{name}:{credential.fingerprint}" for name, credential in policy.credentials.items()}

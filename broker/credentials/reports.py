@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 import sqlalchemy as sa
 from prometheus_client.core import GaugeMetricFamily
@@ -32,13 +33,19 @@ def of_tasks(connection: sa.Connection, tasks: Sequence[str]) -> dict[str, list[
 def listed(connection: sa.Connection, key: Key, page: Page, task: str | None, everything: bool) -> LeaseList:
     """By default those that may still be alive."""
     unexpired = (leases.c.state == State.EXPIRES) & (leases.c.expires_at > now())
-    alive = leases.c.state.in_((*OPEN, State.UNCONFIRMED)) | unexpired
+    alive = _open_or_in_doubt() | unexpired
     query = leases.select().where(within(key, leases.c.task), sa.true() if everything else alive)
     rows, following = page.fetch(
         connection, query.where(leases.c.task == task) if task else query, leases.c.id
     )
     found = (Lease.model_validate({**row._mapping, "state": reported(State(row.state))}) for row in rows)
     return LeaseList(leases=tuple(found), next=following)
+
+
+def _open_or_in_doubt() -> sa.ColumnElement[bool]:
+    """Nothing ever confirms an unconfirmed lease, so it is news for a day and then only history."""
+    recent = leases.c.created_at > now() - timedelta(days=1)
+    return leases.c.state.in_(OPEN) | (leases.c.state == State.UNCONFIRMED) & recent
 
 
 class LeaseGauge(Collector):
@@ -52,7 +59,7 @@ class LeaseGauge(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         states = (*OPEN, State.UNCONFIRMED)
-        query = sa.select(leases.c.state, sa.func.count()).where(leases.c.state.in_(states))
+        query = sa.select(leases.c.state, sa.func.count()).where(_open_or_in_doubt())
         with self._database.read() as connection:
             counts = {row[0]: row[1] for row in connection.execute(query.group_by(leases.c.state))}
         for gauge in self.describe():

@@ -67,15 +67,16 @@ class Revoker:
                 return
             await asyncio.sleep(pause := min(pause * 1.5, 0.25))
 
-    async def sweep(self, fingerprints: Collection[str]) -> None:
+    async def sweep(self, editions: Collection[str]) -> None:
         """Take up what has lapsed, what is due for another attempt, and what a dead broker has left."""
         busy = frozenset(self._busy)
-        due = await self._database.reading(self._ledger.due, fingerprints, busy)
+        due = await self._database.reading(self._ledger.due, editions, busy)
         if due and len(busy) < _MOST_AT_ONCE:
-            self._start(await self._database.writing(self._ledger.claim_due, fingerprints, busy))
+            self._start(await self._database.writing(self._ledger.claim_due, editions, busy))
 
-    async def forget_settled(self) -> None:
+    async def tidy(self) -> None:
         """Another broker may have settled one of ours while this one was out of touch."""
+        await self._database.writing(ledger.prune)
         if held := list(self._at_provider):
             for lease in await self._database.reading(ledger.among, held, *OUTCOMES):
                 if lease not in self._busy:
@@ -98,10 +99,10 @@ class Revoker:
                 self._ledger.postpone(connection, lease, errors[0])
             else:
                 self._ledger.settle(connection, lease, outcome)
-        if errors:
-            log.warning("%s of the task %s is not yet revoked: %s", lease.credential, lease.task, errors[0])
-        else:
+        if not errors:
             self._at_provider.pop(lease.id, None)
+        elif errors[0] != lease.error:
+            log.warning("%s of the task %s is not yet revoked: %s", lease.credential, lease.task, errors[0])
 
     def _revoke_at_provider(self, lease: Lease) -> State:
         if not lease.exchanged or lease.undoing.outcome is not State.REVOKED:

@@ -20,13 +20,12 @@ def install(broker: Broker, app: FastAPI) -> None:
     service = CredentialService(broker)
     app.include_router(_router(broker, service))
     broker.during(service.running())
-    broker.every(0.25, service.upkeep)
     broker.every(0.5, service.sweep)
     broker.every(1, service.beat)
     broker.every(1, service.keep_login)
-    broker.every(60, service.revoker.forget_settled)
-    broker.events.on(TaskEnded, lambda event: service.lender.forget(event.task))
-    broker.policy.on_change(lambda _, new: service.check_vault(new))
+    broker.every(60, service.revoker.tidy)
+    broker.events.on(TaskEnded, lambda event: service.keeper.forget(event.task))
+    broker.policy.on_change(lambda old, new: service.follow_policy())
     broker.tasks.on_end(service.revoker.end)
     broker.tasks.report_credentials(reports.of_tasks)
     broker.metrics.register(reports.LeaseGauge(broker.database))
@@ -52,7 +51,7 @@ def _router(broker: Broker, service: CredentialService) -> APIRouter:
         """Check Vault with this broker's own login. Each credential is minted once and revoked."""
         if service.vault is None:
             raise ApiError(409, "no_vault", "this broker's settings have no vault section")
-        return await service.lender.minting.run(
+        return await service.lender.lanes.run(
             "", diagnose, service.vault, broker.policy.current, trial.params
         )
 

@@ -11,7 +11,7 @@ leases = sa.Table(
     sa.Column("task", sa.Text, nullable=False, index=True),
     sa.Column("tool", sa.Text, nullable=False),
     sa.Column("credential", sa.Text, nullable=False),
-    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("edition", sa.Text, nullable=False),
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("holder", sa.Text, nullable=False),
     sa.Column("exchanged", sa.Boolean, nullable=False),  # revoking it takes its value, which the holder has

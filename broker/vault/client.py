@@ -66,7 +66,7 @@ class Vault:
         try:
             self.as_broker("POST", "auth/token/revoke-accessor", {"accessor": accessor}, namespace, task)
         except VaultError as error:
-            if "invalid accessor" not in str(error):  # how older versions say that it is already gone
+            if not error.token_is_gone:  # an error only in older versions
                 raise
 
     def revoke_lease(self, lease_id: str, namespace: str, task: str | None) -> None:
@@ -124,7 +124,7 @@ class Vault:
         try:
             return call(token)
         except VaultError as error:
-            if error.status != 403 or not self.login.lapsed(token):
+            if error.status != 403 or not self.login.lapsed(token, error):
                 raise
         return call(self.login.token())
 

@@ -13,6 +13,7 @@ from keyhatch.config.files.text import read_text
 from keyhatch.config.secret import Secret
 from keyhatch.config.settings.vault import AppRoleAuth, KubernetesAuth, TokenAuth
 
+_YOUNG = 60.0  # seconds
 _PAUSE = 1.0  # seconds before a failed login or renewal is tried again
 # Vault locks an AppRole out for its fifth failure with no quiet quarter of an hour in between, and the right
 # secret ID would then fail too.
@@ -46,6 +47,7 @@ class Login:
         self._auth = transport.settings.auth
         self._lock = threading.Lock()
         self._session: _Session | None = None
+        self._logged_in_at = 0.0
         self._failure: _Failure | None = None
         self._unwrapped: dict[Secret, Secret] = {}  # a wrapping token can be used only once
 
@@ -67,16 +69,12 @@ class Login:
             with self._lock:
                 self._session = self._log_in()  # if this fails, the old token serves while it lasts
 
-    def lapsed(self, token: Secret) -> bool:
+    def lapsed(self, token: Secret, denial: VaultError) -> bool:
         """After a 403: whether the token is dead, and not merely short of a permission. If so, forget it."""
-        try:
-            self._call("auth/token/lookup-self", token=token)
-        except VaultError as error:
-            if error.status != 403:
-                raise
-            self._replace(token, None)
-            return True
-        return False
+        if "invalid token" not in str(denial) and self._seems_alive(token):
+            return False
+        self._replace(token, None)
+        return True
 
     def close(self) -> None:
         """Give up a token that we made. The tasks' tokens are orphans, and live on."""
@@ -84,6 +82,14 @@ class Login:
             with suppress(VaultError):
                 self._call("auth/token/revoke-self", token=self._session.token)
         self._session = None
+
+    def _seems_alive(self, token: Secret) -> bool:
+        """Older versions do not say. A new login that may not even look itself up only lacks its policy."""
+        try:
+            self._call("auth/token/lookup-self", token=token)
+        except VaultError as error:
+            return error.status != 403 or time.monotonic() < self._logged_in_at + _YOUNG
+        return True
 
     def _superseded(self, session: _Session) -> bool:
         with suppress(VaultError):  # Vault Agent may be in the middle of writing it
@@ -115,7 +121,8 @@ class Login:
         failure = self._failure if self._failure and self._failure.proof == proof else None
         if failure is None or time.monotonic() >= failure.until:
             try:
-                session, self._failure = self._present(proof), None
+                session = self._present(proof)
+                self._failure, self._logged_in_at = None, time.monotonic()
                 return session
             except VaultError as error:
                 self._failure = failure = self._failed(proof, error, failure.rejections if failure else 0)

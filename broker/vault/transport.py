@@ -33,6 +33,10 @@ class VaultError(Problem):
         self.status = status
         self.in_doubt = in_doubt  # Vault may have done what was asked, and only its answer was lost
 
+    @property
+    def token_is_gone(self) -> bool:
+        return "invalid accessor" in str(self)
+
 
 class Auth(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)

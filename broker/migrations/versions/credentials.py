@@ -17,7 +17,7 @@ def upgrade() -> None:
         sa.Column("task", sa.Text, nullable=False),
         sa.Column("tool", sa.Text, nullable=False),
         sa.Column("credential", sa.Text, nullable=False),
-        sa.Column("fingerprint", sa.Text, nullable=False),
+        sa.Column("edition", sa.Text, nullable=False),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("holder", sa.Text, nullable=False),
         sa.Column("exchanged", sa.Boolean, nullable=False),

@@ -88,6 +88,14 @@ def test_a_revoked_login_is_replaced_but_a_missing_permission_causes_no_login(va
         assert accessor(broker) == second
 
 
+def test_a_login_that_lacks_its_policy_is_not_made_again_and_again(vault):
+    with client(vault.login("unplanned")) as broker:
+        first = broker.login.token()
+        with pytest.raises(VaultError, match="403"):
+            accessor(broker)
+        assert broker.login.token() == first
+
+
 def test_a_wrong_secret_id_does_not_lock_the_role_out_and_a_right_one_works_at_once(vault):
     section = vault.login(token_ttl="1h", token_max_ttl="1h")
     file = Path(section["auth"]["secret_id_file"])
