@@ -66,6 +66,7 @@ def _usable(regex: str) -> str:
         raise ValueError(r"a pattern is matched against bytes: write those outside ASCII as \xc3\xa9")
     try:
         compiled = compile_regex(regex)
+        compile_regex(beginnings(regex))
     except re2.error as error:
         reason = error.args[0].decode(errors="replace")
         raise ValueError(f"this is not a regular expression that RE2 accepts ({reason})") from None
@@ -85,8 +86,11 @@ type Kind = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,62}$")]
 
 @cache
 def builtin_patterns() -> dict[str, str]:
-    text = files("keyhatch.config").joinpath("patterns.toml").read_text(encoding="utf-8")
-    return {kind: regex.replace("\n", "") for kind, regex in tomllib.loads(text).items()}
+    data = tomllib.loads(files("keyhatch.config").joinpath("patterns.toml").read_text(encoding="utf-8"))
+    return {
+        kind: regex.replace("\n", "").replace("{gap}", data["gap"])
+        for kind, regex in data["patterns"].items()
+    }
 
 
 class Exemption(Model):

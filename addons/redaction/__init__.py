@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from keyhatch.addons.redaction.screen import Screen
-from keyhatch.addons.redaction.terms import Terms
+from keyhatch.addons.redaction.terms import TermsOf
 from keyhatch.addons.scanner.forms import Value
 from keyhatch.addons.scanner.spans import Mask
 from keyhatch.addons.scanner.stream import Scanner
@@ -39,13 +39,13 @@ class _Task:
 
 class Redaction:
     def __init__(self) -> None:
-        self._policy: Policy | None = None
+        self._terms_of: TermsOf | None = None
         self._tokens = tokens_of(builtin_patterns())
         self._tasks: defaultdict[str, _Task] = defaultdict(_Task)
         self._everyones = Directory()
 
     def use(self, policy: Policy) -> None:
-        self._policy = policy
+        self._terms_of = TermsOf(policy)
         self._tokens = tokens_of(policy.patterns.regexes)
 
     def learn(self, task: str, name: str, values: Iterable[Secret]) -> None:
@@ -74,10 +74,10 @@ class Redaction:
         return _URL_SIGNATURE.sub(_hide_signature, masked) if "=" in masked else masked
 
     def screen(self, task: str, grant: Grant, request: Request, allow: Allow) -> Screen:
-        if not self._policy:
+        if not self._terms_of:
             raise RuntimeError("no policy has been loaded")
         held = self._tasks[task]
-        return Screen(Terms.of(self._policy, grant, request, allow, held.by_name), self._tokens, held.values)
+        return Screen(self._terms_of(grant, request, allow, held.by_name), self._tokens, held.values)
 
 
 def _hide_signature(match: re.Match[str]) -> str:

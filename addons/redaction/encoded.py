@@ -6,6 +6,7 @@ bytes are released only where the sender flushed. At any other point, nobody is 
 """
 
 import asyncio
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
@@ -31,39 +32,59 @@ class _Mark:
     seam: Seam | None
 
 
-class _Backlog:
-    """The bytes that have not been released; and their cleared text, as long as it could be written anew."""
+class _Output:
+    """What the receiver gets: the sender's bytes, until a secret has to be masked, and ours from then on."""
 
-    def __init__(self, start: _Mark, *, keep_text: bool) -> None:
-        self.source = bytearray()
-        self.text = bytearray() if keep_text else None
-        self.released = start
-        self._marks: deque[_Mark] = deque()
+    def __init__(self, scan: Scan, seam: Seam | None) -> None:
+        self.held = bytearray()
+        self.encoder: Encoder | None = None
+        self._ruling = scan.ruling
+        self._text = (
+            bytearray() if scan.maskable and scan.resizable else None
+        )  # of what is held, once cleared
         self._cleared = 0
+        self._marks: deque[_Mark] = deque()
+        self._released = _Mark(0, 0, seam)
 
-    def clear(self, text: bytes) -> None:
+    @property
+    def may_rewrite(self) -> bool:
+        return self._text is not None
+
+    def should_mask(self, span: Span) -> bool:
+        seam = self._released.seam if self.may_rewrite else None
+        masks = self._ruling(span, maskable=bool(self.encoder or seam))
+        if masks and seam and not self.encoder:
+            self.encoder = seam()
+        return masks
+
+    def clear(self, text: bytes) -> bytes:
+        """Take text that the scanner has let through. Gives it encoded, if it is now ours to encode."""
+        if self.encoder:
+            earlier, self._text = self._text or b"", None
+            return self.encoder.encode(bytes(earlier) + text)
         self._cleared += len(text)
-        if self.text is not None:
-            self.text += text
-            if max(len(self.text), len(self.source)) > MOST_KEPT:
-                self.text = None
+        if self._text is not None:
+            self._text += text
+            if max(len(self._text), len(self.held)) > MOST_KEPT:
+                self._text = None
+        return b""
 
     def mark(self, mark: _Mark) -> None:
         """Name a point up to which bytes may go, once their text is cleared."""
         if self._marks and self._marks[-1].text == mark.text:
             self._marks.pop()
-        if mark.text > self.released.text or self.text is None:
+        if mark.text > self._released.text or not self.may_rewrite:
             self._marks.append(mark)
 
     def release(self) -> bytes:
-        before = self.released
+        before = self._released
         while self._marks and self._marks[0].text <= self._cleared:
-            self.released = self._marks.popleft()
-        released = bytes(self.source[: self.released.source - before.source])
-        del self.source[: len(released)]
-        if self.text is not None:
-            del self.text[: self.released.text - before.text]
-        if len(self.source) > _MOST_HELD:
+            self._released = self._marks.popleft()
+        released = bytes(self.held[: self._released.source - before.source])
+        del self.held[: len(released)]
+        if self._text is not None:
+            del self._text[: self._released.text - before.text]
+        if len(self.held) > _MOST_HELD:
             raise Undecodable("too much of it decodes to nothing")
         return released
 
@@ -74,61 +95,50 @@ class Encoded:
         self._scan = scan
         self._decoder = decoder
         self._live = live
-        self._stream = Stream(scan.scanner, self._should_mask)
-        self._backlog = _Backlog(_Mark(0, 0, decoder.seam), keep_text=scan.maskable and scan.resizable)
+        self._output = _Output(scan, decoder.seam)
+        self._stream = Stream(scan.scanner, self._output.should_mask)
         self._received = self._decoded = 0
-        self._encoder: Encoder | None = None  # once we write the body ourselves
         self._undecoded: Plain | None = None  # once we have given up decoding it
+        weakref.finalize(self, decoder.close)
 
     async def feed(self, data: bytes, *, last: bool) -> bytes:
         if self._undecoded:
             return await self._undecoded.feed(data, last=last)
         self._received += len(data)
-        if not self._encoder:
-            self._backlog.source += data
+        if not self._output.encoder:
+            self._output.held += data
         try:
-            rewritten = await self._decode(data, last=last)
-            return rewritten + self._encoder.flush(last=last) if self._encoder else self._release(last=last)
+            return await self._decode(data, last=last) + self._release(last=last)
         except Undecodable:
-            if self._encoder or not self._scan.lenient:
+            if self._output.encoder or not self._scan.lenient:
                 raise
         self._undecoded = Plain(self._scan.unmaskable())
-        return await self._undecoded.feed(bytes(self._backlog.source), last=last)
+        return await self._undecoded.feed(bytes(self._output.held), last=last)
 
     async def _decode(self, data: bytes, *, last: bool) -> bytes:
         rewritten, text = bytearray(), bytearray()
         for count, piece in enumerate(self._decoder.decode(data), 1):
             text += piece
             if len(text) >= TURN or count % _PIECES_IN_A_TURN == 0:
-                rewritten += self._clear(bytes(text), last=False)
+                rewritten += self._read(bytes(text), last=False)
                 text.clear()
                 await asyncio.sleep(0)
         if last and not self._decoder.complete:
             raise Undecodable("it ends in the middle of its compressed stream")
-        return bytes(rewritten) + self._clear(bytes(text), last=last)
+        return bytes(rewritten) + self._read(bytes(text), last=last)
 
-    def _clear(self, text: bytes, *, last: bool) -> bytes:
+    def _read(self, text: bytes, *, last: bool) -> bytes:
         self._decoded += len(text)
         if self._decoded > _FREE_EXPANSION + _EXPANSION_RATIO * self._received:
             raise Undecodable(f"it expands more than {_EXPANSION_RATIO} times")
-        cleared = self._stream.feed(text, last=last)
-        if not self._encoder:
-            self._backlog.clear(cleared)
-            return b""
-        earlier, self._backlog.text = self._backlog.text or b"", None
-        return self._encoder.encode(bytes(earlier) + cleared)
-
-    def _should_mask(self, span: Span) -> bool:
-        seam = None if self._backlog.text is None else self._backlog.released.seam
-        masks = self._scan.ruling(span, maskable=bool(self._encoder or seam))
-        if masks and seam and not self._encoder:
-            self._encoder = seam()
-        return masks
+        return self._output.clear(self._stream.feed(text, last=last))
 
     def _release(self, *, last: bool) -> bytes:
+        output, decoder = self._output, self._decoder
+        if output.encoder:
+            return output.encoder.flush(last=last)
         if last:
-            return bytes(self._backlog.source)
-        if self._backlog.text is None or (self._live and self._decoder.flushed):
-            source = self._received - self._decoder.unread
-            self._backlog.mark(_Mark(source, self._decoded, self._decoder.seam))
-        return self._backlog.release()
+            return bytes(output.held)
+        if not output.may_rewrite or (self._live and decoder.flushed):
+            output.mark(_Mark(self._received - decoder.unread, self._decoded, decoder.seam))
+        return output.release()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from keyhatch.config.credential import Inject
 from keyhatch.config.patterns import Patterns
@@ -20,24 +21,34 @@ class Terms:
     ours: tuple[Inject, ...]  # how the tool's credentials for this host are attached; empty if it has none
     signs: bool  # the body is signed as the sandbox sent it
 
-    @classmethod
-    def of(
-        cls, policy: Policy, grant: Grant, request: Request, allow: Allow, learnt: Iterable[str]
-    ) -> "Terms":
-        tool, credentials = policy.tools.get(grant.tool), policy.credentials
-        host, port = request.host, request.port
-        ours: tuple[Inject, ...] = ()
-        if tool and policy.has_credential_on(tool.name, host, port):
-            usable = (credentials[name] for name in tool.credentials)
-            ours = tuple(each.inject for each in usable if any(name.covers_name(host) for name in each.hosts))
+
+class TermsOf:
+    """Under one version of the policy."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._ours = lru_cache(maxsize=4096)(partial(_injections_on, policy))  # a tool may have a great many
+
+    def __call__(self, grant: Grant, request: Request, allow: Allow, learnt: Iterable[str]) -> Terms:
+        """`learnt` names the credentials that the task holds, by way of any of its tools."""
+        tool, credentials = self._policy.tools.get(grant.tool), self._policy.credentials
+        ours = self._ours(grant.tool, request.host, request.port)
         attached = credentials.get(allow.credential or "")
         held = (credentials[name] for name in learnt if name in credentials)
-        return cls(
+        return Terms(
             request,
             allow,
-            policy.patterns,
+            self._policy.patterns,
             blocks=not tool or tool.secrets == "block",
-            scrubs=bool(allow.credential or ours) or any(each.goes_to(host, port) for each in held),
+            scrubs=bool(allow.credential or ours)
+            or any(each.goes_to(request.host, request.port) for each in held),
             ours=ours,
             signs=bool(attached and attached.inject.aws_sigv4),
         )
+
+
+def _injections_on(policy: Policy, tool: str, host: str, port: int) -> tuple[Inject, ...]:
+    if not policy.has_credential_on(tool, host, port):
+        return ()
+    usable = (policy.credentials[name] for name in policy.tools[tool].credentials)
+    return tuple({each.inject for each in usable if any(name.covers_name(host) for name in each.hosts)})

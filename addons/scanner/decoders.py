@@ -53,6 +53,10 @@ class Decoder(ABC):
         """How many of the last bytes of input have not yet shown what they hold."""
         return len(self.buffer)
 
+    def close(self) -> None:
+        """Free its window now. A decoder and its generator hold each other until the next collection."""
+        self._steps.close()
+
     @abstractmethod
     def read(self) -> Steps[None]: ...
 
@@ -82,9 +86,8 @@ class Decoder(ABC):
         while not inflater.eof:
             bite = self.buffer[:_BITE]
             plain = inflater.decompress(bite, PIECE)
-            del self.buffer[
-                : len(bite) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
-            ]
+            left_over = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            del self.buffer[: len(bite) - len(left_over)]
             if plain or inflater.eof:
                 yield plain
             elif not self.buffer:
@@ -162,13 +165,14 @@ class Zstd(Decoder):
             yield from self.wait(8)
             if int.from_bytes(self.buffer[:4], "little") in _ZSTD_SKIPPABLE:
                 skipped = self.copy(8 + int.from_bytes(self.buffer[4:8], "little"))
-                yield from (piece and b"" for piece in skipped)
+                yield from (None if piece is None else b"" for piece in skipped)
             else:
                 yield from self._read_frame(decompressor.decompressobj())
 
     def _read_frame(self, frame: "zstandard.ZstdDecompressionObj") -> Steps[None]:
         has_checksum = self.buffer[4] & 4
-        frame.decompress((yield from self.take(zstandard.frame_header_size(bytes(self.buffer[:18])))))
+        header = yield from self.take(zstandard.frame_header_size(bytes(self.buffer[:8])))
+        frame.decompress(header)
         last = 0
         while not last:
             yield from self.wait(3)
@@ -176,7 +180,8 @@ class Zstd(Decoder):
             last, is_run, size = head & 1, head & 6 == 2, head >> 3
             if size > zstandard.BLOCKSIZE_MAX:
                 raise zstandard.ZstdError
-            yield frame.decompress((yield from self.take(3 + (1 if is_run else size))))
+            block = yield from self.take(3 + (1 if is_run else size))
+            yield frame.decompress(block)
         if has_checksum:
             frame.decompress((yield from self.take(4)))
 
@@ -192,6 +197,11 @@ class Nested(Decoder):
     @property
     def unread(self) -> int:
         return self._unread
+
+    def close(self) -> None:
+        super().close()
+        self._outer.close()
+        self._inner.close()
 
     def read(self) -> Steps[None]:
         while True:

@@ -18,7 +18,7 @@ CONTEXT = 32  # the bytes before a match that decide whether it is one
 # What may stand before a token: no letter or digit, unless it ends an escape or a terminal's colour code.
 _BOUNDARY = r"(?:[^0-9A-Za-z]|\\[nrt]|\\u[0-9A-Fa-f]{4}|\x1b\[[0-9;]*[mK])"
 # In protobuf and in git's deltas a length comes first, and that byte may happen to be a letter.
-_AFTER_A_LENGTH = r"(?:[^0-9A-Za-z][0-9A-Za-z]?|\\[nrt])"
+_AFTER_A_LENGTH = f"(?:{_BOUNDARY}|[^0-9A-Za-z][0-9A-Za-z])"
 
 # Each search may read to the end of its word. So in a text that is full of tokens, the word is masked whole.
 _MANY = 16
@@ -53,7 +53,9 @@ class Tokens:
         likely = sorted(self._set.Match(text[start:end]) or ())
         for kind, regex in chain((self._each[number] for number in likely), self._each):
             if match := regex.fullmatch(text, start, end):
-                first, last = match.span(1) if match.start(1) >= 0 else (start + 1, end)
+                first, last = (
+                    match.span(1) if match.lastindex else (start + 1, end)
+                )  # a group may be optional
                 return Span(first, last, kind)
         raise RuntimeError("a token matches the patterns together, and none of them alone")
 

@@ -68,6 +68,7 @@ class Directory:
         )
 
     def pending(self, text: bytes) -> int:
+        """It does not know how its values begin, so nothing is settled before the end."""
         return 0
 
 

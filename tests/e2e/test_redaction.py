@@ -219,3 +219,9 @@ def test_git_cannot_push_a_key(stack, task, tmp_path):
     refused = git("push", cwd=tmp_path, env=task.env(), check=False)
     assert refused.returncode != 0 and "github-token" in refused.stderr
     assert server.refs("app")["refs/heads/main"] == clean
+
+
+def test_another_tasks_token_cannot_leave_even_as_a_bearer_token(stack, origin, task):
+    stolen = stack.task("agent").token()
+    task.client().get("https://cdn.files.test/", headers={"Authorization": f"Bearer {stolen}"})
+    assert origin.requests[0].headers["Authorization"] == f"Bearer {masked(stolen)}"

@@ -21,9 +21,12 @@ def github_token(seed=0):
     return "ghp" + "_" + noise(36, seed=seed)
 
 
-def jwt(seed=0):
-    parts = ({"alg": "EdDSA", "typ": "JWT"}, {"sub": noise(24, seed=seed), "exp": 2_000_000_000})
-    encoded = [base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in parts]
+def jwt(seed=0, **claims):
+    parts = ({"alg": "EdDSA", "typ": "JWT"}, claims | {"sub": noise(24, seed=seed), "exp": 2_000_000_000})
+    encoded = [
+        base64.urlsafe_b64encode(json.dumps(part, separators=(",", ":")).encode()).decode().rstrip("=")
+        for part in parts
+    ]
     return ".".join([*encoded, noise(86, ALNUM + "-_", seed)])
 
 
@@ -68,6 +71,7 @@ SAMPLES = {
     "slack-token": "xoxb-" + noise(12, string.digits) + "-" + noise(13, string.digits) + "-" + noise(24),
     "stripe-key": "sk_live_" + noise(99),
     "tailscale-key": "tskey-auth-" + noise(17) + "-" + noise(32),
+    "task-token": jwt(aud="keyhatch"),
     "vault-token": "hvs." + noise(91, ALNUM + "-_"),
     "xai-key": "xai-" + noise(80),
 }

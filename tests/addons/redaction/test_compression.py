@@ -1,3 +1,4 @@
+import gc
 import gzip
 import random
 import struct
@@ -206,3 +207,19 @@ async def test_an_event_is_released_after_a_partial_flush_too():
     packer = zlib.compressobj(wbits=31)
     packed = packer.compress(b"data: 1\n\n") + packer.flush(zlib.Z_PARTIAL_FLUSH)
     assert await (await Screened().begin(encoding("gzip"))).screen.response_data(packed) == packed
+
+
+@every_coding
+async def test_an_abandoned_stream_frees_its_buffers_without_waiting_for_the_collector(coding):
+    start = compress(coding, random.Random(0).randbytes(900_000))[:-9]
+    exchange = await Screened().begin(encoding(coding) | {"Content-Length": len(start) + 9})
+    gc.disable()
+    tracemalloc.start()
+    try:
+        await exchange.screen.response_data(start)
+        busy = tracemalloc.get_traced_memory()[0]
+        del exchange
+        assert tracemalloc.get_traced_memory()[0] < 300_000 < busy
+    finally:
+        tracemalloc.stop()
+        gc.enable()
