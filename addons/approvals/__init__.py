@@ -6,13 +6,15 @@ answer is "pending" the request waits, and asks again whenever one of its task's
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
 from pydantic import BaseModel
 
-from keyhatch.addons.approvals.binding import Content, fingerprint, portray, scope
+from keyhatch.addons.approvals.binding import fingerprint, portray, scope
+from keyhatch.addons.approvals.content import LARGEST_BODY, read_content
 from keyhatch.addons.approvals.room import Party, WaitingRoom
 from keyhatch.addons.identity import Caller, Identity
 from keyhatch.addons.link import Link
@@ -25,17 +27,16 @@ from keyhatch.broker.protocol.approvals import (
     ApprovalStatus,
     Ask,
     StatusQuery,
+    unknown_approval,
 )
-from keyhatch.config.git import parse_push
-from keyhatch.config.model import format_size
-from keyhatch.config.refusal import Code, Refusal, Refused, builtin
+from keyhatch.config.refusal import Code, Refusal, Refused
 from keyhatch.config.request import Request
 from keyhatch.config.settings.approvals import ApprovalsSettings
 from keyhatch.config.verdict import NeedsApproval
 
-LARGEST_BODY = 1_000_000
 PROBE_REPLY = Reply(ResponseHead(200, ((b"Content-Type", b"application/x-git-receive-pack-result"),), b"OK"))
 """Before a large push git sends an empty one. It is answered here, so nothing unapproved ever leaves."""
+_ID = re.compile(r"\w{1,64}", re.ASCII)
 _ASK_AGAIN = 5.0  # even with no news, in case the broker was away when it came
 
 
@@ -53,22 +54,12 @@ class Approvals:
         self, caller: Caller, needed: NeedsApproval, request: Request, exchange: Exchange
     ) -> str | None:
         """The id of the approval under which the request may go, or None if `PROBE_REPLY` is to be sent."""
-        policy, length = self._link.policy.hash, exchange.head.length
-        with self._room.seat(
-            caller.task, LARGEST_BODY if length is None else min(length, LARGEST_BODY)
-        ) as party:
-            content = await _read(request, exchange)
-            if content is None:
+        length = exchange.head.length
+        size = LARGEST_BODY if length is None else min(length, LARGEST_BODY)
+        with self._room.seat(caller.task, size) as party:
+            ask = await self._question(caller, needed, request, exchange)
+            if ask is None:
                 return None
-            ask = Ask(
-                task=caller.task,
-                fingerprint=fingerprint(caller.tool, needed, request, content),
-                scope=scope(caller.tool, needed, request, policy),
-                request=portray(
-                    caller.tool, needed, request, content, lambda text: self._mask(text, caller.task)
-                ),
-            )
-            del content
             status = await self._await_decision(party, ASK_PATH, ask)
         if status.state is not ApprovalState.APPROVED:
             raise Refused(_refusal(status, needed.rule))
@@ -76,8 +67,23 @@ class Approvals:
 
     async def wait(self, caller: Caller, approval: str) -> ApprovalStatus:
         """The state of one of the task's approvals, once it is decided or the hold has run out."""
+        if not _ID.fullmatch(approval):
+            raise unknown_approval()
         with self._room.seat(caller.task, 0) as party:
             return await self._await_decision(party, STATUS_PATH, StatusQuery(task=caller.task, id=approval))
+
+    async def _question(
+        self, caller: Caller, needed: NeedsApproval, request: Request, exchange: Exchange
+    ) -> Ask | None:
+        content = await read_content(request, exchange)
+        if content is None:
+            return None
+        return Ask(
+            task=caller.task,
+            fingerprint=fingerprint(caller.tool, needed, request, content),
+            scope=scope(caller.tool, needed, request, self._link.policy.hash),
+            request=portray(caller.tool, needed, request, content, lambda it: self._mask(it, caller.task)),
+        )
 
     async def _await_decision(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
         deadline = monotonic() + self._hold
@@ -97,32 +103,6 @@ class Approvals:
     async def _call(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
         async with party.turn:
             return await self._link.call(path, question, ApprovalStatus, repeatable=True)
-
-
-async def _read(request: Request, exchange: Exchange) -> Content | None:
-    encoded = request.header(b"content-encoding").lower() not in ("", "identity")
-    maybe_push = _is_push(request) and not encoded
-    if maybe_push or (exchange.head.length or 0) <= LARGEST_BODY:
-        body, complete = await exchange.peek(LARGEST_BODY + 1)
-        if maybe_push:
-            with suppress(ValueError):
-                push = parse_push(body)
-                if push.commands:
-                    return Content.of_push(push)
-                if complete and body == b"0000":
-                    return None
-        if complete and len(body) <= LARGEST_BODY:
-            return Content.of_body(body, encoded=encoded)
-    message = f"A request that needs approval may carry at most {format_size(LARGEST_BODY)}. Send less."
-    raise builtin(Code.BODY_TOO_LARGE, "approval-body", message)
-
-
-def _is_push(request: Request) -> bool:
-    return (
-        request.method == "POST"
-        and request.path.endswith("/git-receive-pack")
-        and request.header(b"content-type") == "application/x-git-receive-pack-request"
-    )
 
 
 def _refusal(status: ApprovalStatus, rule: str) -> Refusal:

@@ -2,19 +2,18 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from hashlib import sha256
 
+from keyhatch.addons.approvals.content import Content
 from keyhatch.addons.wire import Headers
 from keyhatch.broker.protocol.approvals import HeldRequest
-from keyhatch.config.git import Push
 from keyhatch.config.request import Request
 from keyhatch.config.verdict import NeedsApproval
 
 LONGEST_PREVIEW = 16_000
 _LONGEST_HEADER, _MOST_HEADERS = 500, 64
 
-UNBOUND_HEADERS = frozenset(
+_UNBOUND_HEADERS = frozenset(
     {
         # Framing, and the name that the URL already gives
         b"connection",
@@ -26,7 +25,9 @@ UNBOUND_HEADERS = frozenset(
         b"amz-sdk-invocation-id",
         b"amz-sdk-request",
         b"date",
+        b"grpc-timeout",
         b"idempotency-key",
+        b"sec-websocket-key",
         b"sentry-trace",
         b"traceparent",
         b"tracestate",
@@ -38,29 +39,6 @@ UNBOUND_HEADERS = frozenset(
     }
 )
 _NEVER_SHOWN = frozenset({b"authorization", b"cookie"})
-
-
-@dataclass(frozen=True, slots=True)
-class Content:
-    """The part of a body that an approval binds."""
-
-    data: bytes
-    text: str | None  # how it reads, if it can be read
-    size: int | None
-
-    @classmethod
-    def of_body(cls, body: bytes, *, encoded: bool) -> "Content":
-        try:
-            return cls(body, None if encoded and body else body.decode(), len(body))
-        except UnicodeDecodeError:
-            return cls(body, None, len(body))
-
-    @classmethod
-    def of_push(cls, push: Push) -> "Content":
-        """The commands name each commit by its hash, so they settle the outcome however the pack is built."""
-        lines = [f"{it.ref}: {_change(it.old, it.new)}" for it in push.commands]
-        lines += [f"option: {option}" for option in push.options]
-        return cls(push.raw, "\n".join(lines), None)
 
 
 def fingerprint(tool: str, needed: NeedsApproval, request: Request, content: Content) -> str:
@@ -102,19 +80,13 @@ def portray(
 def _bound_headers(needed: NeedsApproval, request: Request) -> Headers:
     # Where a credential is attached, the sandbox's own Authorization never leaves, and a signer changes it
     # for each attempt. Anywhere else it decides whose account is acted on.
-    unbound = UNBOUND_HEADERS | {b"authorization"} if needed.allow.credential else UNBOUND_HEADERS
+    unbound = _UNBOUND_HEADERS | {b"authorization"} if needed.allow.credential else _UNBOUND_HEADERS
     fields = ((name.lower(), value) for name, value in request.headers)
     return tuple(sorted((field for field in fields if field[0] not in unbound), key=lambda field: field[0]))
 
 
 def _shown(name: bytes, value: bytes, mask: Callable[[str], str]) -> str:
     return "(hidden)" if name in _NEVER_SHOWN else mask(value.decode(errors="backslashreplace"))
-
-
-def _change(old: str, new: str) -> str:
-    if not new.strip("0"):
-        return f"delete (was {old})"
-    return f"update {old} to {new}" if old.strip("0") else f"create at {new}"
 
 
 def _digest(*parts: object) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from time import monotonic
 
-from keyhatch.addons.limits.wording import exceeded
+from keyhatch.addons.limits.wording import exceeded, tied_up
 from keyhatch.broker.protocol.allowance import Claim, Share
 from keyhatch.config.limits import Limit
 from keyhatch.config.refusal import Refusal, Refused
@@ -135,12 +135,11 @@ class Purse:
         self._serve()
         if self._void:
             self._due(self)
-        if share.ask_again and self._waiters and self._recall_pauses < len(_RECALL_PAUSES):
-            asyncio.get_running_loop().call_later(_RECALL_PAUSES[self._recall_pauses], self._due, self)
-            self._recall_pauses += 1
+        if share.ask_again and self._waiters:
+            self._await_recall()
             return
         self._recall_pauses = 0
-        if share.granted < claim.need:
+        if share.granted < claim.need and not share.ask_again:
             self._run_short(share.retry_after)
         elif self._waiters:
             self._due(self)
@@ -178,12 +177,21 @@ class Purse:
             self._busy += waiter.size
             waiter.served.set_result(None)
 
+    def _await_recall(self) -> None:
+        if self._recall_pauses == len(_RECALL_PAUSES):
+            self.fail(tied_up(self.limit))
+            return
+        asyncio.get_running_loop().call_later(_RECALL_PAUSES[self._recall_pauses], self._due, self)
+        self._recall_pauses += 1
+
     def _run_short(self, retry_after: float | None) -> None:
         now = monotonic()
         quiet = retry_after or (_QUIET_SHORTEST if self.limit.kind == "concurrent" else _QUIET_LONGEST)
         quiet = min(max(quiet, _QUIET_SHORTEST), _QUIET_LONGEST)
         self._shortage = _Shortage(self._stock, now + quiet, now + retry_after if retry_after else None)
         self.fail(self._refusal())
+        if self._stock:  # all that is left of a budget, which must not die with this worker
+            self.give_back()
 
     def _refusal(self) -> Refusal:
         refilled_at = self._shortage.refilled_at

@@ -30,3 +30,9 @@ def exceeded(limit: Limit, *, wait: float) -> Refusal:
         return Refusal(Code.RATE_LIMITED, limit.rule, f"{fact} Retry in {seconds} s.", retry_after=seconds)
     advice = "This request would go past that. Ask the operator instead of retrying."
     return Refusal(Code.BUDGET_EXCEEDED, limit.rule, f"{fact} {advice}")
+
+
+def tied_up(limit: Limit) -> Refusal:
+    """There may be enough left, so even for a budget this is not the last word."""
+    message = f"The rest of {describe(limit)} is with a proxy worker that does not answer. Retry in 5 s."
+    return Refusal(Code.RATE_LIMITED, limit.rule, message, retry_after=5)

@@ -6,7 +6,14 @@ from keyhatch.broker.approvals import store
 from keyhatch.broker.approvals.store import PENDING, approvals
 from keyhatch.broker.database import now
 from keyhatch.broker.events import Events
-from keyhatch.broker.protocol.approvals import Approval, ApprovalState, ApprovalStatus, Ask, StatusQuery
+from keyhatch.broker.protocol.approvals import (
+    Approval,
+    ApprovalState,
+    ApprovalStatus,
+    Ask,
+    StatusQuery,
+    unknown_approval,
+)
 from keyhatch.broker.tasks.store import live
 from keyhatch.config.refusal import Code, builtin
 from keyhatch.config.settings.approvals import ApprovalsSettings
@@ -42,7 +49,7 @@ def answer(
 def status(connection: sa.Connection, query: StatusQuery) -> ApprovalStatus:
     approval = _one(connection, approvals.c.task == query.task, approvals.c.id == query.id)
     if approval is None:
-        raise builtin(Code.BAD_REQUEST, "approval-id", "This task has no approval with that id.")
+        raise unknown_approval()
     return _status(approval)
 
 

@@ -44,6 +44,7 @@ def install(broker: Broker, app: FastAPI) -> None:
     app.include_router(worker_router)
     broker.tasks.on_closing(partial(store.cancel_all, events=broker.events))
     broker.every(1, sweep_approvals)
+    broker.every(600, partial(broker.database.writing, store.prune))
 
 
 @router.get("")

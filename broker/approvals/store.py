@@ -40,7 +40,9 @@ approvals = sa.Table(
 )
 
 PENDING = approvals.c.state == ApprovalState.PENDING
-_OPEN = approvals.c.state.in_([ApprovalState.PENDING, ApprovalState.APPROVED])
+_OPEN_STATES = [ApprovalState.PENDING, ApprovalState.APPROVED]
+_OPEN = approvals.c.state.in_(_OPEN_STATES)
+_CLOSED = approvals.c.state.in_([state for state in ApprovalState if state not in _OPEN_STATES])
 _RECORDED = {
     "state",
     "tool",
@@ -54,6 +56,7 @@ _RECORDED = {
     "widened",
 }
 _SWEEP = 200
+_KEPT = timedelta(days=7)
 
 type Condition = sa.ColumnElement[bool]
 
@@ -133,6 +136,12 @@ def overdue(connection: sa.Connection) -> list[Approval]:
 def expire(connection: sa.Connection, events: Events) -> None:
     for approval in overdue(connection):
         change(connection, events, approval, ApprovalState.EXPIRED)
+
+
+def prune(connection: sa.Connection) -> None:
+    """A preview is a sandbox's data. Once no one is likely to look it up, only the record is left."""
+    old = sa.select(approvals.c.seq).where(_CLOSED, approvals.c.expires_at < now() - _KEPT).limit(10_000)
+    connection.execute(approvals.delete().where(approvals.c.seq.in_(old)))
 
 
 def cancel_all(connection: sa.Connection, task: str, *, events: Events) -> None:

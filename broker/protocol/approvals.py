@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from keyhatch.broker.protocol.base import Event, Line, Message
 from keyhatch.config.model import Duration, Model
+from keyhatch.config.refusal import Code, Refused, builtin
 from keyhatch.config.verdict import Action
 
 ASK_PATH = "/v1/worker/approvals/ask"
@@ -83,8 +84,8 @@ class Ask(Message):
 
 
 class StatusQuery(Message):
-    task: Line
-    id: Line
+    task: str
+    id: str
 
 
 class ApprovalStatus(Message):
@@ -97,3 +98,7 @@ class ApprovalStatus(Message):
 
 class ApprovalsChanged(Event):
     task: str
+
+
+def unknown_approval() -> Refused:
+    return builtin(Code.BAD_REQUEST, "approval-id", "This task has no approval with that id.")

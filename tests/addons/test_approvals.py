@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from keyhatch.addons.approvals.binding import LONGEST_PREVIEW, Content, fingerprint, portray, scope
+from keyhatch.addons.approvals.binding import LONGEST_PREVIEW, fingerprint, portray, scope
+from keyhatch.addons.approvals.content import Content
 from keyhatch.addons.approvals.room import WaitingRoom
 from keyhatch.config.git import parse_push
 from keyhatch.config.refusal import Code, Refused

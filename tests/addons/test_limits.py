@@ -118,13 +118,36 @@ async def test_what_an_idle_worker_holds_is_recalled_before_anything_is_refused(
     assert [await busy.admits(forty) for _ in range(40)] == [True] * 39 + [False]
 
 
-async def test_a_worker_that_never_answers_a_recall_delays_the_refusal_but_not_for_ever(ledger):
+async def test_a_recall_that_is_never_answered_ends_in_a_refusal_that_may_be_retried(ledger, monkeypatch):
+    monkeypatch.setattr("keyhatch.addons.limits.purse._RECALL_PAUSES", (0, 0))
     frozen, busy, budget = ledger.worker(), ledger.worker(), limit("upload", 1000)
     await frozen.admit(budget)
     frozen.deaf = True
     permit = await busy.admit(budget)
-    assert (await refusal_of(permit.spend(1000, outbound=True))).code is Code.BUDGET_EXCEEDED
-    await permit.spend(750, outbound=True)
+    assert (await refusal_of(permit.spend(1000, outbound=True))).code is Code.RATE_LIMITED
+    frozen.deaf = False
+    await permit.spend(1000, outbound=True)
+
+
+@pytest.mark.parametrize("turns", range(1, 7))
+async def test_a_request_that_leaves_during_a_recall_gets_no_other_refused(ledger, turns):
+    idle, busy, budget = ledger.worker(), ledger.worker(), limit("upload", 1000)
+    await idle.admit(budget)
+    permit = await busy.admit(budget)
+    leaving = asyncio.create_task(permit.spend(1000, outbound=True))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    leaving.cancel()
+    await asyncio.sleep(0.02)
+    await permit.spend(1000, outbound=True)
+
+
+async def test_a_refused_upload_does_not_leave_the_whole_budget_to_die_with_its_worker(ledger):
+    doomed, budget = ledger.worker(), limit("upload", 1000)
+    await refusal_of((await doomed.admit(budget)).spend(5000, outbound=True))
+    await asyncio.sleep(0.01)
+    doomed.live = False
+    await (await ledger.worker().admit(budget)).spend(1000, outbound=True)
 
 
 async def test_steady_requests_never_wait_and_rarely_call(ledger):

@@ -2,10 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from keyhatch.broker.approvals.store import approvals
+from keyhatch.broker.approvals.store import approvals, prune
 from keyhatch.broker.database import now
 from keyhatch.broker.protocol.approvals import ASK_PATH, STATUS_PATH
 from tests.harness.broker import RunningBroker
@@ -60,9 +61,9 @@ def state(broker, approval):
     return broker.api().get(f"/v1/approvals/{approval['id']}").json()["state"]
 
 
-def run_out(broker, approval):
+def run_out(broker, approval, ago=timedelta(seconds=1)):
     with broker.core.database.write() as connection:
-        overdue = approvals.update().values(expires_at=now() - timedelta(seconds=1))
+        overdue = approvals.update().values(expires_at=now() - ago)
         connection.execute(overdue.where(approvals.c.id == approval["id"]))
 
 
@@ -132,6 +133,18 @@ def test_an_expired_approval_lets_nothing_through(broker, body):
     eventually(lambda: state(broker, approval) == "expired")
 
 
+def test_an_old_approval_is_deleted_and_its_records_stay(broker):
+    task = broker.task()
+    old, recent = ask(broker, task), ask(broker, task, "two")
+    broker.end(task)
+    run_out(broker, old, timedelta(days=8))
+    run_out(broker, recent, timedelta(days=6))
+    broker.run(broker.core.database.writing(prune))
+    listed = broker.api().get("/v1/approvals", params={"task": task.id}).json()["approvals"]
+    assert [approval["id"] for approval in listed] == [recent["id"]]
+    assert old["id"] in broker.api().get("/v1/audit", params={"task": task.id}).text
+
+
 def test_approvals_die_with_their_task(broker):
     task = broker.task()
     pending, approved = ask(broker, task), ask(broker, task, "two")
@@ -143,7 +156,7 @@ def test_approvals_die_with_their_task(broker):
 
 def test_a_key_cannot_approve_for_a_task_that_it_started_but_may_deny(broker):
     started = broker.api("admin").post("/v1/tasks", json={"tools": ["reader"]}).json()
-    approval = ask(broker, type("Task", (), started))
+    approval = ask(broker, SimpleNamespace(**started))
     answer = decide(broker, approval, "approve", broker.api("admin"))
     assert (answer.status_code, answer.json()["error"]["code"]) == (403, "own_task")
     assert decide(broker, approval, "deny", broker.api("admin")).json()["state"] == "denied"

@@ -1,5 +1,6 @@
 """Approvals through a whole keyhatch with two workers."""
 
+import base64
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from tests.harness.git import GitServer, commit, git
 from tests.harness.origin import Origin
 from tests.harness.programs import eventually
 from tests.harness.stack import Stack, refusal
+from tests.harness.workers import wait_for_workers
 
 POLICY = """
 version: 1
@@ -20,6 +22,7 @@ tools:
   clerk:
     allow:
       - {name: remove, host: api.test, methods: [DELETE], credential: bank}
+      - {name: shell, host: api.test, methods: [GET], websocket: true, approval: required}
       - name: refund
         host: api.test
         methods: [POST]
@@ -36,7 +39,7 @@ BANK_KEY = "bank-" + os.urandom(12).hex()
 
 def keyhatch(folder, hold):
     origins = {"api.test": Origin(), "git.test": Origin(GitServer(folder / "repositories"))}
-    settings = {"proxy": {"workers": 2}, "approvals": {"hold": hold}}
+    settings = {"proxy": {"workers": 2}, "broker": {"grace": "30s"}, "approvals": {"hold": hold}}
     return Stack(folder, POLICY, origins, settings, env={"BANK_KEY": BANK_KEY})
 
 
@@ -50,6 +53,7 @@ def patient(tmp_path_factory):
 @pytest.fixture(scope="module")
 def hasty(tmp_path_factory):
     with keyhatch(tmp_path_factory.mktemp("hasty"), "200ms") as stack:
+        wait_for_workers(stack)
         yield stack
 
 
@@ -176,6 +180,7 @@ def test_a_sandbox_can_wait_for_the_decision(patient, background):
     url = f"http://keyhatch.internal/approvals/{approval['id']}"
     waiting = background(task.client().get, url)
     assert refusal(patient.task("clerk").client().get(url)) == "bad_request"
+    assert refusal(task.client().get(url + "x" * 300)) == "bad_request"
     decide(task, "deny")
     assert "denied" in waiting.result().text
     held.result()
@@ -205,7 +210,7 @@ def test_a_large_push_needs_one_approval_for_its_refs_and_none_for_its_probe(has
     commit(tmp_path / "app", "large.bin", os.urandom(3_000_000))
     head = git("rev-parse", "HEAD", cwd=tmp_path / "app").stdout.strip()
 
-    refused = git("-c", "http.version=HTTP/1.1", "push", cwd=tmp_path / "app", env=env, check=False)
+    refused = git("push", cwd=tmp_path / "app", env=env, check=False)
     assert refused.returncode != 0
     assert not [request for request in origin.requests if request.path.endswith("/git-receive-pack")]
     assert origin.handler.refs("app") == before
@@ -238,15 +243,30 @@ def test_the_commands_list_show_widen_and_deny(hasty):
     assert (late.returncode, "already denied" in late.stderr) == (1, True)
 
 
-def test_an_approval_survives_a_killed_broker(hasty):
+def test_a_websocket_can_be_approved_although_each_handshake_has_a_new_key(hasty):
     task = hasty.task("clerk")
-    client = client_of(task)
-    client.delete("/restart")
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+
+    def handshake():
+        key = base64.b64encode(os.urandom(16)).decode()
+        return client_of(task).get("/shell", headers=upgrade | {"Sec-WebSocket-Key": key})
+
+    assert refusal(handshake()) == "approval_pending"
     decide(task, "approve")
-    [broker] = hasty.children("broker")
+    assert refusal(client_of(task).get("/shell")) == "approval_pending"
+    handshake()
+    assert [request.headers["Upgrade"] for request in arrived(hasty, "/shell")] == ["websocket"]
+
+
+def test_a_held_request_and_its_approval_outlast_a_killed_broker(patient, background):
+    task = patient.task("clerk")
+    held = background(client_of(task).delete, "/restart")
+    before = pending(task)
+    [broker] = patient.children("broker")
     broker.kill()
-    eventually(lambda: hasty.children("broker") not in ([], [broker]))
-    hasty.wait_until_ready()
-    eventually(lambda: client.delete("/restart").status_code == 200)
-    assert refusal(client.delete("/restart")) == "approval_pending"
-    assert len(arrived(hasty, "/restart")) == 1
+    eventually(lambda: patient.children("broker") not in ([], [broker]))
+    patient.wait_until_ready()
+    assert pending(task) == before
+    decide(task, "approve")
+    assert held.result().status_code == 200
+    assert len(arrived(patient, "/restart")) == 1

@@ -9,6 +9,7 @@ import pytest
 from tests.harness.origin import Answer, Origin
 from tests.harness.programs import eventually
 from tests.harness.stack import Stack, refusal
+from tests.harness.workers import wait_for_workers
 
 POLICY = """
 version: 1
@@ -23,19 +24,26 @@ tools:
       - {host: api.test, methods: [GET]}
       - {name: comment, host: api.test, methods: [POST], limits: {requests: 2/task}}
 """
-FINISH = threading.Event()
+FINISH, BEGUN = threading.Event(), threading.Event()
+
+
+def large():
+    yield b"x" * 10_000
+    BEGUN.wait(60)
+    yield from [b"x" * 10_000] * 30
 
 
 def answer(request):
     if request.path.startswith("/slow"):
         FINISH.wait(60)
-    return Answer([b"x" * 10_000] * 30) if request.path == "/large" else Answer()
+    return Answer(large()) if request.path == "/large" else Answer()
 
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     settings = {"proxy": {"workers": 2}}
     with Stack(tmp_path_factory.mktemp("limits"), POLICY, {"api.test": Origin(answer)}, settings) as stack:
+        wait_for_workers(stack)
         yield stack
 
 
@@ -109,7 +117,8 @@ def test_a_download_past_the_budget_is_cut_and_does_not_look_complete(stack):
     ):
         for piece in response.iter_raw():
             received += len(piece)
-    assert received <= 100_000
+            BEGUN.set()
+    assert 0 < received <= 100_000
 
 
 def test_a_budget_is_exact_across_a_restart(stack):

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 
 from keyhatch.broker.access import CurrentBroker
-from keyhatch.broker.audit.search import find
+from keyhatch.broker.audit.search import REACH, find
 from keyhatch.broker.console.render import AUDIT, render
 from keyhatch.broker.console.visitor import Visitor, signed_in
 from keyhatch.broker.protocol.audit import AuditQuery
@@ -13,7 +13,7 @@ from keyhatch.broker.protocol.audit import AuditQuery
 router = APIRouter(prefix="/audit")
 
 _FILTERS = ("text", "decision", "task", "tool", "host", "code", "kind", "since", "until")
-_REACH = 250_000  # records looked through for one page: a person would rather wait a moment than click again
+_TEXT_REACH = 10 * REACH  # a person who searches would rather wait a moment than ask again and again
 
 
 @router.get("")
@@ -22,11 +22,9 @@ def search(
 ) -> Response:
     given = {name: value.strip() for name, value in request.query_params.items() if value.strip()}
     filters = {name: given[name] for name in _FILTERS if name in given}
-    times = {
-        name: f"{filters[name]}Z" for name in ("since", "until") if name in filters
-    }  # the field has no zone
+    # A browser's field for a date and time has no zone.
+    times = {name: f"{given[name].removesuffix('Z')}Z" for name in ("since", "until") if name in given}
     query = AuditQuery.model_validate(filters | times | {"order": "newest", "after": given.get("after")})
     with broker.database.read() as connection:
-        return render(
-            request, "audit.html", filters=filters, page=find(connection, visitor.key, query, _REACH)
-        )
+        page = find(connection, visitor.key, query, _TEXT_REACH if query.text else REACH)
+    return render(request, "audit.html", filters=filters, page=page)
