@@ -31,6 +31,8 @@ COMMANDS = {
 
 
 def main() -> None:
+    # httpx would import its own command line, a tenth of a second that it skips on an ImportError.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     name = sys.argv[1] if len(sys.argv) > 1 else None
     try:
         if name in COMMANDS:
