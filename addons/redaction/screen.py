@@ -48,7 +48,9 @@ class Screen:
             headers = accept_only_decodable(headers)
             if head.method == b"GET":
                 headers, self._range = widen(headers)
-        return replace(head, target=self._unwanted.drop_parameters(head.target), headers=headers)
+        target = self._unwanted.drop_parameters(head.target)
+        unchanged = target == head.target and headers == head.headers
+        return head if unchanged else replace(head, target=target, headers=headers)
 
     async def request_data(self, data: bytes) -> bytes:
         return await self._request.feed(data)

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import compress
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation
+from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 from keyhatch.addons.scanner.forms import SHORTEST, Value
 from keyhatch.addons.scanner.spans import Span
 
 _LONGEST_STRIDE = 4
-_FEW_FORMS, _SHORT_TEXT = 64, 16 * 1024  # within both, a plain search for each is quick enough
+_FEW_FORMS = 64
+_SHORT_TEXT = 8 * 1024  # not worth an automaton, which is too large to keep for every task
 _LEAD = 3
 _GAPS = bytes(range(0x21)) + b'"'
 _GAP = re.compile(b"[%s]" % re.escape(_GAPS))
@@ -84,16 +85,24 @@ class _Sieve:
         self._owners = tuple(value for _, value in forms)
 
     def suspects(self, text: bytes) -> set[Value]:
-        if len(self._endings) <= _FEW_FORMS and len(text) <= _SHORT_TEXT:
-            return set(compress(self._owners, map(text.__contains__, self._endings)))
-        automaton = _automaton(self._endings, self._stride)
-        hits = automaton.find_matches_as_indexes(text[:: self._stride], overlapping=True)
-        return {self._owners[sample // self._stride] for sample, _, _ in hits}
+        if len(self._endings) > _FEW_FORMS:
+            automaton = _for_samples(self._endings, self._stride)
+            hits = automaton.find_matches_as_indexes(text[:: self._stride], overlapping=True)
+            return {self._owners[sample // self._stride] for sample, _, _ in hits}
+        if len(text) > _SHORT_TEXT and not _for_any(self._endings).find_matches_as_indexes(text):
+            return set()
+        return set(compress(self._owners, map(text.__contains__, self._endings)))
 
 
-@lru_cache(maxsize=32)
-def _automaton(endings: tuple[bytes, ...], stride: int) -> BytesAhoCorasick:
-    """For a text of which only every `stride`th byte is read. Too large to keep for each task."""
+@lru_cache(maxsize=256)
+def _for_any(endings: tuple[bytes, ...]) -> BytesAhoCorasick:
+    """For a few patterns and this kind of match, the library uses SIMD. But one match may hide another."""
+    return BytesAhoCorasick(endings, MatchKind.LeftmostFirst, Implementation.ContiguousNFA)
+
+
+@lru_cache(maxsize=8)
+def _for_samples(endings: tuple[bytes, ...], stride: int) -> BytesAhoCorasick:
+    """For a text of which only every `stride`th byte is read."""
     samples = [ending[phase::stride] for ending in endings for phase in range(stride)]
     return BytesAhoCorasick(samples, implementation=Implementation.DFA)
 

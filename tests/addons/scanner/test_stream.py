@@ -139,11 +139,20 @@ def test_base64_and_hex_stay_valid():
         assert decoded.startswith(b"before ") and decoded.endswith(b" after") and b"FEMI" not in decoded
 
 
+@pytest.mark.parametrize("others", [1, 100])
 @pytest.mark.parametrize("filler", [0, 100_000])
-def test_values_that_overlap_are_all_found(filler):
-    secrets = ["first-abcdef", "bcdefgh", *(noise(20, seed=seed) for seed in range(100))]
+def test_values_that_overlap_are_all_found(filler, others):
+    secrets = ["first-abcdef", "bcdefgh", *(noise(20, seed=seed) for seed in range(others))]
     spans = scanner_of(*secrets).spans(b" " * filler + b"first-abcdefgh " + secrets[-1].encode())
     assert [(span.start - filler, span.end - filler) for span in spans] == [(0, 12), (7, 14), (15, 35)]
+
+
+@pytest.mark.parametrize("shortest", [12, 18, 24, 60])
+def test_one_of_many_values_is_found_at_every_offset(shortest):
+    scanner = scanner_of(noise(shortest), *(noise(70, seed=seed) for seed in range(30)))
+    for encode in ENCODINGS.values():
+        for offset in range(8):
+            assert not scanner.is_clean(b" " * offset + encode(noise(shortest)).encode())
 
 
 def test_a_value_saved_with_a_newline_is_found_without_it():
