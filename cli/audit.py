@@ -19,6 +19,7 @@ from keyhatch.config.names import normalise_host
 app = new_app("Read, export and verify the record.")
 
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on as records arrive.")]
+AlwaysJson = Annotated[bool, typer.Option("--json", help="It always prints JSON.")]
 
 
 def _moment(text: str) -> datetime:
@@ -87,6 +88,7 @@ def export(
     otlp: Annotated[
         str | None, typer.Option(metavar="URL", help="Send to this OTLP/HTTP collector instead of printing.")
     ] = None,
+    _: AlwaysJson = False,
     config: ConfigOption = None,
 ) -> None:
     """Print the chain as JSON Lines that `audit verify` can check."""
@@ -110,13 +112,18 @@ def verify(
         Path | None, typer.Option(metavar="FILE", help="A checkpoint or a receipt that was kept elsewhere.")
     ] = None,
     after: Annotated[int, typer.Option(min=0, metavar="SEQ", help="The --after of a partial export.")] = 0,
+    restored: Annotated[
+        list[int] | None,
+        typer.Option(metavar="SEQ", help="A history_changed record that you know to be a restored backup."),
+    ] = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Check an export or a receipt. With --key it needs no broker."""
     from keyhatch.cli.record import verifying
 
-    if not verifying.check(file, verifying.trusted_keys(key, config), checkpoint, after, as_json=as_json):
+    expected = verifying.Expected(after, checkpoint, tuple(restored or ()))
+    if not verifying.check(file, verifying.trusted_keys(key, config), expected, as_json=as_json):
         raise typer.Exit(1)
 
 
@@ -132,9 +139,7 @@ def print_keys(as_json: JsonOption = False, config: ConfigOption = None) -> None
 
 
 @app.command("checkpoint")
-def print_checkpoint(
-    _: Annotated[bool, typer.Option("--json", help="It is always JSON.")] = False, config: ConfigOption = None
-) -> None:
+def print_checkpoint(_: AlwaysJson = False, config: ConfigOption = None) -> None:
     """Print a signed checkpoint of all records so far. Keep it where the broker cannot write."""
     with connect(config) as client:
         print_json(client.call("GET", "/v1/audit/checkpoint", Checkpoint), indent=None)

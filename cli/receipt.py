@@ -6,6 +6,7 @@ import typer
 from pydantic import RootModel
 
 from keyhatch.broker.client.calls import segment
+from keyhatch.cli.audit import AlwaysJson
 from keyhatch.cli.connect import connect
 from keyhatch.cli.options import ConfigOption, new_app
 from keyhatch.cli.output import print_json, warn
@@ -16,7 +17,7 @@ app = new_app()
 @app.command()
 def receipt(
     task: Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")],
-    _: Annotated[bool, typer.Option("--json", help="It is always JSON.")] = False,
+    _: AlwaysJson = False,
     config: ConfigOption = None,
 ) -> None:
     """Print the signed account of one task, as JSON that `keyhatch audit verify` can check."""

@@ -25,7 +25,7 @@ _LONGEST_SLACK_TEXT = 3_000
 
 
 def headline(notice: Notice) -> str:
-    task = f"task {notice.data.task}" if notice.data.task else "callers with no task"
+    task = notice.data.task or "callers with no task"
     count = notice.data.count if isinstance(notice.data, Group) else 1
     noun = "request" if notice.type == "refusals" else "secret"
     return _HEADLINES[notice.type].format(task=task, count=f"{count} {noun}{'' if count == 1 else 's'}")

@@ -59,14 +59,16 @@ class Outbox:
         """A new webhook starts at the end of the chain."""
         if connection.scalar(self._cursor) is None:
             connection.execute(cursors.insert().values(webhook=self._webhook, seq=store.head(connection).seq))
+        self.collect(connection)
 
     def behind(self, connection: sa.Connection) -> bool:
         """Whether `collect` has work. Records that call for no alert are let pile up, to save writes."""
         after, head = connection.execute(self._cursor).scalar_one(), store.head(connection).seq
-        work = head - after >= _RECORDS_AT_ONCE or connection.scalar(_notable(after, head).limit(1))
+        work = not 0 <= head - after < _RECORDS_AT_ONCE or connection.scalar(_notable(after, head).limit(1))
         return bool(work) and self.waiting(connection) < MOST_WAITING
 
     def collect(self, connection: sa.Connection) -> None:
+        """If the chain has lost its end, the cursor goes back with it, to see the record that will say so."""
         after = connection.execute(self._cursor).scalar_one()
         last = min(store.head(connection).seq, after + _RECORDS_AT_ONCE)
         found = map(search.parse, connection.scalars(_notable(after, last)).all())

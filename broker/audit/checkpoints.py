@@ -53,7 +53,7 @@ class Notary:
         latest = _latest(connection)
         if latest and latest["seq"] == store.head(connection).seq:
             return latest
-        return self._checkpoint(connection, first=latest["first"] if latest else 1)
+        return self._checkpoint(connection, first=oldest_kept(connection))
 
     def prune(self, connection: sa.Connection, before: datetime) -> bool:
         """Drop the oldest records, and sign for where the chain now starts. True if there may be more."""
@@ -87,7 +87,7 @@ class Notary:
         except (FileNotFoundError, ValueError):
             return
         line = connection.scalar(sa.select(records.c.line).where(records.c.seq == kept["seq"]))
-        pruned = (latest := _latest(connection)) and latest["first"] > kept["seq"]
+        pruned = oldest_kept(connection) > kept["seq"]
         if not pruned and not (line and kept["signature"] in line and kept["hash"] in line):
             message = (
                 f"the chain no longer holds checkpoint {kept['seq']}: "
@@ -95,6 +95,12 @@ class Notary:
             )
             log.error(message)
             store.append(connection, "history_changed", task=None, actor="broker", message=message, lost=kept)
+
+
+def oldest_kept(connection: sa.Connection) -> int:
+    """As retention last signed for it. Not the oldest row, or deleting rows would pass for retention."""
+    latest = _latest(connection)
+    return int(latest["first"]) if latest else 1
 
 
 def published_keys(connection: sa.Connection) -> dict[str, str]:

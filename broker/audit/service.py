@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import sqlalchemy as sa
 
 from keyhatch.broker.audit import ingest, refusals
-from keyhatch.broker.audit.checkpoints import Notary
+from keyhatch.broker.audit.checkpoints import Notary, oldest_kept
 from keyhatch.broker.audit.ingest import Delivery
 from keyhatch.broker.audit.metrics import Metrics
 from keyhatch.broker.audit.tables import records
@@ -52,7 +52,7 @@ class Recorder:
         if after is not None and after > last:
             raise ApiError(409, "beyond_the_end", f"the chain ends at record {last}, before {after}")
         if after and after + 1 < first:
-            raise ApiError(410, "pruned", f"retention has pruned the records before {first}")
+            raise _pruned(first)
         return self._lines(max(after or 0, first - 1), last)
 
     async def checkpoint(self) -> None:
@@ -83,6 +83,12 @@ class Recorder:
             yield await self._database.reading(_text, start, min(start + _LINES_AT_ONCE - 1, last))
 
 
+def _pruned(first: int) -> ApiError:
+    return ApiError(410, "pruned", f"retention has pruned the records before {first}")
+
+
 def _text(connection: sa.Connection, first: int, last: int) -> str:
+    if (kept := oldest_kept(connection)) > first:
+        raise _pruned(kept)  # better a broken stream than a gap that would look like tampering
     lines = sa.select(records.c.line).where(records.c.seq.between(first, last)).order_by(records.c.seq)
     return "".join(f"{line}\n" for line in connection.scalars(lines).all())

@@ -18,7 +18,9 @@ _LATEST = sa.select(records.c.seq, records.c.line).order_by(records.c.seq.desc()
 _INSERT = records.insert()
 
 
-def append(connection: sa.Connection, kind: str, *, task: str | None, actor: str, **fields: object) -> None:
+def append(
+    connection: sa.Connection, /, kind: str, *, task: str | None, actor: str, **fields: object
+) -> None:
     """Record an event in the write transaction that causes it, so that neither happens alone."""
     if taken := _RESERVED & fields.keys():
         raise TypeError(f"the chain itself sets {', '.join(sorted(taken))}")

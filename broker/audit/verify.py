@@ -1,7 +1,7 @@
 """Checking an export, one line at a time, with nothing but the public keys."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from keyhatch.broker.audit import chain, signatures
@@ -26,6 +26,17 @@ class Verified:
     keys: Sequence[str]
     history_changed: Sequence[int]
     """Where a broker recorded that the database had lost one of its checkpoints."""
+
+    def accept(self, restores: Collection[int]) -> None:
+        """Only the operator knows whether such a loss was a restore from a backup."""
+        for seq in self.history_changed:
+            if seq not in restores:
+                raise Broken(
+                    "history_changed",
+                    seq,
+                    f"the chain is whole, but record {seq} says that the database had lost records. "
+                    f"If that was a restore from a backup, give --restored {seq}",
+                )
 
 
 def vouched_for(document: Document) -> Head:

@@ -41,7 +41,7 @@ class Report(BaseModel):
     source: str | None = None
     method: str | None = None
     host: str | None = None
-    port: int | None = None
+    port: Count | None = None
     path: str | None = None
     address: str | None = None
     decision: Decision = "deny"
@@ -52,7 +52,7 @@ class Report(BaseModel):
     action: str | None = None
     operation: str | None = None
     policy: str | None = None
-    status: int | None = None
+    status: Count | None = None
     bytes_up: Count = 0
     bytes_down: Count = 0
     duration_ms: Count = 0

@@ -5,7 +5,7 @@ import sys
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import chain as concatenated
 from pathlib import Path
 from typing import BinaryIO
@@ -26,6 +26,15 @@ LONGEST = 32_000_000  # of a line, a receipt or a key file
 _SHOWN_EVERY = 1_000_000
 
 
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """What the auditor knows of an export from elsewhere."""
+
+    after: int = 0
+    checkpoint: Path | None = None
+    restores: tuple[int, ...] = ()
+
+
 def trusted_keys(path: Path | None, config: Path | None) -> Trusted:
     if path:
         return signatures.from_pem(_whole(path).decode(errors="replace"))
@@ -38,11 +47,10 @@ def trusted_keys(path: Path | None, config: Path | None) -> Trusted:
     return signatures.from_pem("".join(keys.values()))
 
 
-def check(path: Path, trusted: Trusted, checkpoint: Path | None, after: int, *, as_json: bool) -> bool:
-    kept = _kept(checkpoint, trusted) if checkpoint else None
+def check(path: Path, trusted: Trusted, expected: Expected, *, as_json: bool) -> bool:
     try:
         with _opened(path) as file:
-            facts, text = _judge(file, trusted, kept, after)
+            facts, text = _judge(file, trusted, expected)
     except Broken as broken:
         facts = {"fault": broken.fault, "seq": broken.seq, "message": str(broken)}
         text = f"Not verified: {broken}."
@@ -54,16 +62,18 @@ def check(path: Path, trusted: Trusted, checkpoint: Path | None, after: int, *, 
     return intact
 
 
-def _judge(file: BinaryIO, trusted: Trusted, kept: Head | None, after: int) -> tuple[Document, str]:
+def _judge(file: BinaryIO, trusted: Trusted, expected: Expected) -> tuple[Document, str]:
     first = file.readline(LONGEST).removeprefix(BOM_UTF8)
     if first.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise Problem("the file is UTF-16, as Windows PowerShell's `>` writes it; convert it to UTF-8")
     if first.strip() == b"{" or (b'"receipt"' in first and chain.stated_seq(first) is None):
-        if kept or after:
-            raise Problem("--checkpoint and --after are for an export, and this is not one")
+        if expected != Expected():
+            raise Problem("--checkpoint, --after and --restored are for an export, and this is not one")
         return _receipt(first + file.read(LONGEST), trusted)
+    kept = _kept(expected.checkpoint, trusted) if expected.checkpoint else None
     with _progress(file) as lines:
-        verified = verify.verify(concatenated([first], lines), trusted, after=after, kept=kept)
+        verified = verify.verify(concatenated([first], lines), trusted, after=expected.after, kept=kept)
+    verified.accept(expected.restores)
     return asdict(verified), _summary(verified, kept)
 
 
@@ -79,8 +89,6 @@ def _summary(verified: Verified, kept: Head | None) -> str:
         lines.append(f"They agree with the checkpoint kept elsewhere, which saw record {kept.seq}.")
     else:
         lines.append("To show that none was cut off the end, give a --checkpoint that was kept elsewhere.")
-    for seq in verified.history_changed:
-        lines.append(f"But record {seq} says that the database had been restored or tampered with before it.")
     return "\n".join(lines)
 
 

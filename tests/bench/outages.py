@@ -30,9 +30,8 @@ def main():
             eventually(lambda: not run.not_recorded_once() and not run.left_in_vault(), timeout=30)
 
         print(f"{len(parts)} kills; the origin received {len(run.received())} requests")
-        print(
-            f"  answers: {', '.join(f'{n} {code}' for code, n in Counter(run.answers.values()).most_common())}"
-        )
+        answers = Counter(run.answers.values()).most_common()
+        print("  answers:", ", ".join(f"{count} {code}" for code, count in answers))
         report("refused requests that reached the origin", run.refused_but_received())
         report("tasks over their limit", run.over_their_limit())
         report("requests not on the record exactly once", run.not_recorded_once())

@@ -1,5 +1,6 @@
 """The manifests are validated, and their containers are run in namespaces. No cluster is involved."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -128,4 +129,5 @@ def test_the_containers_work_together_with_the_secrets_that_the_script_makes(obj
         pod, probe = Pod(spec, tmp_path / "agent", files), spec["initContainers"][0]["startupProbe"]["exec"]
         node.start("sidecar", pod.command("sidecar"), pod.command("sidecar", probe["command"]))
         agent = node.run(*pod.command("agent"))
-    assert "docs.example.test" in agent.stdout, agent.stderr
+    assert agent.returncode == 0, agent.stdout + agent.stderr
+    assert re.search(r"unlisted host refused +pass", agent.stdout)

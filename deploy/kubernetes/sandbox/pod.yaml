@@ -51,7 +51,7 @@ spec:
     - name: agent
       image: keyhatch
       command: [sh, -c, '. /run/keyhatch/env.sh && exec "$@"', agent]
-      args: [python, -c, "import urllib.request as r; print(r.urlopen('http://keyhatch.internal/').read())"]
+      args: [keyhatch, selftest]
       workingDir: /tmp
       resources:
         requests: {cpu: 250m, memory: 256Mi}

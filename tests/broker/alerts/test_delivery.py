@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from keyhatch.broker.alerts import outbox, signing
+from keyhatch.broker.audit import tables
 from keyhatch.broker.protocol.audit import Finding
 from keyhatch.config.problem import Problem
 from keyhatch.config.settings.alerts import Webhook
@@ -103,7 +104,7 @@ def test_refusals_and_secrets_are_grouped_for_each_task(shared):
     refusals, found = (alert["data"] for alert in sorted(receiver.wait(2, task), key=lambda a: a["type"]))
     assert (refusals["count"], len(refusals["causes"]), refusals["causes"][0]["count"]) == (100, 20, 71)
     assert [(cause["kind"], cause["count"]) for cause in found["causes"]] == [("github-token", 2)]
-    assert [alert["text"] for alert in receiver.wait(1, other)] == [f"1 request refused for task {other.id}"]
+    assert [alert["text"] for alert in receiver.wait(1, other)] == [f"1 request refused for {other.id}"]
 
 
 def test_refusals_after_an_alert_wait_and_go_as_one(tmp_path, on_each_database, monkeypatch):
@@ -121,6 +122,19 @@ def test_refusals_after_an_alert_wait_and_go_as_one(tmp_path, on_each_database, 
         assert len(receiver.alerts(task)) == 1
         monkeypatch.setattr(outbox, "now", lambda: datetime.now(UTC) + timedelta(hours=1))
         assert [alert["data"]["count"] for alert in receiver.wait(2, task)] == [1, 3]
+
+
+def test_a_chain_that_has_lost_its_end_raises_an_alert_although_the_cursor_was_past_it(tmp_path):
+    with Receiver() as receiver:
+        with (broker := alerting(tmp_path, main=receiver.webhook())):
+            end = broker.api().get("/v1/audit/checkpoint").json()["seq"]
+            ship(broker, *[allowed()] * 10, refused())
+            receiver.wait()
+            broker.api().get("/v1/audit/checkpoint")
+            with broker.core.database.write() as connection:
+                connection.execute(tables.records.delete().where(tables.records.c.seq > end))
+        with broker:
+            eventually(lambda: "record_damaged" in [alert["type"] for alert in receiver.alerts()])
 
 
 def test_an_alert_is_retried_across_a_restart_under_one_id(tmp_path, caplog):

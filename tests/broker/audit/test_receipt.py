@@ -12,8 +12,8 @@ PROMOTION = {"workspace": "/w", "digest": "d", "added": 1, "changed": 0, "delete
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
-    with RunningBroker(tmp_path_factory.mktemp("broker")) as broker:
+def broker(tmp_path_factory, on_each_database):
+    with RunningBroker(tmp_path_factory.mktemp("broker"), settings=on_each_database()) as broker:
         yield broker
 
 

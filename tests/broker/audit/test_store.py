@@ -7,6 +7,7 @@ import pytest
 from keyhatch.broker.audit import checkpoints, tables
 from keyhatch.broker.audit.store import append
 from keyhatch.broker.audit.verify import Broken, verify
+from keyhatch.broker.errors import ApiError
 from keyhatch.config.problem import Problem
 from keyhatch.config.settings.audit import AuditSettings
 from tests.harness.broker import RunningBroker
@@ -136,7 +137,10 @@ def test_retention_prunes_without_breaking_verification(tmp_path, on_each_databa
         )
         later = datetime.now(UTC) + timedelta(days=31)
         monkeypatch.setattr("keyhatch.broker.audit.service.now", lambda: later)
+        overtaken = broker.run(broker.app.state.recorder.export(None))
         broker.run(broker.app.state.recorder.prune())
+        with pytest.raises(ApiError, match="retention has pruned"):
+            broker.run(overtaken.__anext__())
 
         kept = records(broker.api(), kind="request")
         assert [record["path"] for record in kept] == ["/recent", "/late"]
@@ -168,7 +172,10 @@ def test_a_broker_does_not_quietly_sign_a_chain_that_has_lost_its_end(tmp_path):
         with broker.core.database.write() as connection:
             connection.execute(tables.records.delete().where(tables.records.c.seq > end))
     with broker:
-        assert len(verified(broker).history_changed) == 1
+        result = verified(broker)
+    with pytest.raises(Broken, match=f"--restored {end + 1}"):
+        result.accept([end])
+    result.accept([end + 1])
 
 
 def test_a_lost_key_is_replaced_and_a_damaged_one_is_not(tmp_path):
