@@ -59,6 +59,7 @@ class Teller:
     async def _call(self, purses: list[Purse]) -> None:
         for purse in purses:
             del self._due[purse]
+        was_serving = self._link.serving
         try:
             await self._settle(purses)
         except Exception as error:
@@ -66,6 +67,9 @@ class Teller:
                 log.exception("limits could not be settled")
             for purse in purses:
                 purse.fail(error.refusal if isinstance(error, Refused) else _FAULT)
+        if not (was_serving and self._link.serving):  # whatever was booked just now may be written off too
+            for purse in purses:
+                purse.void()
 
     async def _settle(self, purses: list[Purse]) -> None:
         if not purses:

@@ -52,9 +52,8 @@ def settle(
     if sequence <= account.holdings.get(worker, Holding()).sequence:
         return Settled(account, Share(ask_again=True))  # it was overtaken, or has been booked before
     account = _book(account, claim, worker, sequence, now)
-    account = _reclaim(
-        account, claim, [name for name in account.holdings if name != worker and name not in live]
-    )
+    others = [name for name in account.holdings if name != worker]
+    account = _reclaim(account, claim, gone=[name for name in others if name not in live])
     if claim.rate and account.used > claim.amount:
         account = replace(account, used=claim.amount)  # the rate was lowered; a bucket is at worst empty
 
@@ -65,7 +64,7 @@ def settle(
     if granted >= claim.need:
         return Settled(account, Share(granted=granted, free=free - granted))
 
-    holders = [name for name, it in account.holdings.items() if it.held and name != worker and name in live]
+    holders = [name for name in others if name in live and account.holdings[name].held]
     if claim.recall:
         for name in holders:
             account = account.with_holding(name, replace(account.holdings[name], recalled=True))
@@ -82,16 +81,15 @@ def _book(account: Account, claim: Claim, worker: str, sequence: int, now: float
     now = max(now, account.time)  # a replica whose clock is behind must not refill the same moment twice
     if before.purse == claim.purse:
         used = account.used + max(0, claim.spent - max(claim.reported, before.spent))
-    else:
+    else:  # nothing more will be heard of the old purse, so all that it held may have been spent
         used = account.used + claim.spent - claim.reported + (0 if claim.slots else before.held)
     if claim.rate:
         # A report does not say when each unit was spent, yet the greater of these is never too small: either
         # the bucket has been refilling ever since the last booking, or it was full at some point, and then
         # all that is missing from it is this worker's own recent spending.
         used = max(used - claim.rate * (now - account.time), claim.recent)
-    holding = Holding(
-        claim.keep + claim.busy, claim.purse, claim.spent, sequence, before.recalled and claim.keep > 0
-    )
+    still_recalled = before.recalled and claim.keep > 0
+    holding = Holding(claim.keep + claim.busy, claim.purse, claim.spent, sequence, still_recalled)
     return Account(used, now, {**account.holdings, worker: holding})
 
 

@@ -56,6 +56,10 @@ class Line:
     def __init__(self, ledger, worker):
         self.ledger, self.worker, self.live, self.deaf = ledger, worker, True, False
 
+    @property
+    def serving(self):
+        return self.live
+
     def on(self, kind, callback):
         self.recall = callback
 
@@ -248,11 +252,14 @@ async def test_with_the_broker_down_nothing_is_granted(ledger):
     assert (await refusal_of(ledger.worker().admit(limit("requests", 5)))).code is Code.BROKER_UNAVAILABLE
 
 
-async def test_slots_that_were_written_off_are_not_used_when_their_worker_returns(ledger):
+@pytest.mark.parametrize("reports_while_lost", [False, True])
+async def test_slots_that_were_written_off_are_not_used_when_their_worker_returns(ledger, reports_while_lost):
     lost, other, one = ledger.worker(), ledger.worker(), limit("concurrent", 1)
     permit = await lost.admit(one)
     lost.live = False
     lost.lose()
+    if reports_while_lost:
+        await lost.limits.close()
     permit.release()
     await other.admit(one)
     lost.live = True
