@@ -5,8 +5,6 @@ then on. So a request costs the same however many tasks there are, and an ended 
 """
 
 import asyncio
-import base64
-import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -14,16 +12,16 @@ from datetime import UTC, datetime
 from ipaddress import IPv6Address
 
 from keyhatch.addons.link import Link, broker_unavailable
+from keyhatch.addons.tokens import Verifier, presented
 from keyhatch.addons.wire import Address, Network
 from keyhatch.broker.protocol import tokens
 from keyhatch.broker.protocol.tasks import Task, TaskEnded, TaskRenewed, TaskState, source_networks
-from keyhatch.broker.protocol.workers import Nothing, SigningKeys, TokenHolder, TokenQuery
+from keyhatch.broker.protocol.workers import TokenHolder, TokenQuery
 from keyhatch.config.refusal import Code, builtin
 from keyhatch.config.secret import Secret
 from keyhatch.config.verdict import Grant
 
 _ENDED_KEPT = 256  # tokens, so that a sandbox which keeps trying does not keep the broker busy
-_KEY_REFRESH = 0.2  # seconds: the least time between two fetches, however many unknown keys are shown
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -75,7 +73,7 @@ class Caller:
 class Identity:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._keys = _SigningKeys(link)
+        self._verifier = Verifier(link)
         self._tasks: dict[str, _Standing] = {}
         self._callers: dict[str, Caller] = {}  # by token
         self._ended: dict[str, Caller] = {}
@@ -91,7 +89,7 @@ class Identity:
 
     async def authenticate(self, proxy_authorization: bytes | None) -> Caller:
         """An ended task still gives a `Caller`, so that its refusal can be sent inside TLS."""
-        tool, token = _basic(proxy_authorization)
+        tool, token = presented(proxy_authorization)
         caller = self._callers.get(token) or self._ended.get(token) or await self._first_sight(token)
         if caller.tool != tool:
             raise tokens.unauthenticated()
@@ -99,7 +97,7 @@ class Identity:
 
     async def _first_sight(self, token: str) -> Caller:
         await self._link.caught_up()
-        claims = await self._keys.verify(token)
+        claims = await self._verifier.verify(token)
         standing = self._tasks.get(claims.task) or self._look_up(claims.task, token)
         task = await asyncio.shield(standing.task)
         if claims.tool not in task.tools:
@@ -189,42 +187,3 @@ class Identity:
         for token in standing.tokens.values():
             self._callers.pop(token, None)
         return [callback(task_id) for callback in self._on_end]
-
-
-class _SigningKeys:
-    """The brokers' public keys. Checking a token here first keeps forged ones away from the broker."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._keys: dict[str, str] = {}
-        self._asked_at = -math.inf
-        self._reached = False
-        self._fetching = asyncio.Lock()
-
-    async def verify(self, token: str) -> tokens.Claims:
-        if tokens.signer_of(token) not in self._keys:
-            await self._refresh(time.monotonic())
-        return tokens.verify(token, self._keys)
-
-    async def _refresh(self, needed_at: float) -> None:
-        async with self._fetching:
-            if self._asked_at <= needed_at:
-                await asyncio.sleep(max(0, self._asked_at + _KEY_REFRESH - time.monotonic()))
-                self._asked_at, self._reached = time.monotonic(), False
-                answer = await self._link.call(
-                    "/v1/worker/signing-keys", Nothing(), SigningKeys, repeatable=True
-                )
-                self._keys, self._reached = answer.keys, True
-            elif not self._reached:
-                raise broker_unavailable()
-
-
-def _basic(value: bytes | None) -> tuple[str, str]:
-    scheme, _, encoded = (value or b"").strip().partition(b" ")
-    if scheme.lower() == b"basic" and len(encoded) <= 2 * tokens.LONGEST_TOKEN:
-        try:
-            tool, _, token = base64.b64decode(encoded.strip(), validate=True).decode("ascii").partition(":")
-            return tool, token
-        except ValueError:
-            pass
-    raise tokens.unauthenticated()

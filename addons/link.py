@@ -171,11 +171,9 @@ class Link:
             ca_pem=self._ca_pem(),
         )
         # A broker that hangs must leave time to try another before the grace runs out.
-        timeout = self.grace * (0.35 if len(self._brokers.urls) > 1 else 1)
+        call = Call("POST", "/v1/worker/events", News, poll, timeout=self.grace * 0.4)
         sent = time.monotonic()
-        news = await send(
-            self._polls, self._brokers, Call("POST", "/v1/worker/events", News, poll, timeout=timeout)
-        )
+        news = await send(self._polls, self._brokers, call)
         await self._apply(news)
         if not news.more:
             await self._serve_until(sent + self.grace)

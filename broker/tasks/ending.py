@@ -29,6 +29,7 @@ type CredentialReport = Callable[[sa.Connection, Sequence[str]], Mapping[str, Se
 
 BATCH = 200  # tasks for each transaction, so that a mass ending leaves turns for heartbeats
 _AT_ONCE = 32
+_LONGEST_MASS_ENDING = 45.0  # seconds: more than any grace, and less than a client waits
 _ABANDONED_AFTER = timedelta(seconds=2)
 
 
@@ -68,10 +69,12 @@ class Tasks:
         return (await self._database.reading(self._read, [task_id]))[0]
 
     async def end_all(self, ids: Sequence[str], actor: str, reason: str) -> list[Task]:
+        """All are cut first. If revoking so many takes long, it goes on after the answer."""
         batches = [ids[start : start + BATCH] for start in range(0, len(ids), BATCH)]
         for batch in batches:
             await self._database.writing(self.close, batch, actor, reason)
-        await asyncio.shield(asyncio.gather(*map(self._wind_up, ids), return_exceptions=True))
+        if ids:
+            await asyncio.wait([self._wind_up(task_id) for task_id in ids], timeout=_LONGEST_MASS_ENDING)
         return [task for batch in batches for task in await self._database.reading(self._read, batch)]
 
     def close(self, connection: sa.Connection, ids: Sequence[str], actor: str, reason: str) -> None:

@@ -21,7 +21,7 @@ from keyhatch.broker.protocol.tasks import (
     TaskState,
 )
 from keyhatch.broker.tasks import starting, store
-from keyhatch.broker.tasks.scope import within
+from keyhatch.broker.tasks.scope import covers_tool, within
 from keyhatch.broker.tasks.tables import tasks
 
 router = APIRouter(prefix="/v1/tasks", tags=["tasks"])
@@ -84,4 +84,8 @@ async def end_tasks(
         store.using(ending.tool),
     )
     ids = await broker.database.reading(lambda connection: connection.scalars(query).all())
+    if ending.tool and not (
+        ids or (covers_tool(key, ending.tool) and ending.tool in broker.policy.current.tools)
+    ):
+        raise invalid(f"tool: there is no tool {ending.tool!r}, so nothing was ended")
     return TaskList(tasks=tuple(await broker.tasks.end_all(ids, key.name, ending.reason)))

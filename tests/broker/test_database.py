@@ -1,6 +1,7 @@
 import asyncio
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -99,6 +100,18 @@ def test_a_moment_comes_back_the_same_from_any_zone(database):
     with database.write() as connection:
         connection.execute(counter.update().values(time=moment))
         assert connection.scalar(sa.select(counter.c.time)) == moment
+
+
+def test_a_broker_that_freezes_in_a_write_loses_its_turn_and_its_changes(postgres, monkeypatch):
+    monkeypatch.setattr("keyhatch.broker.database._STALLED", 1)
+    url = postgres.new_database()
+    with closing(Database(url)) as frozen, closing(Database(url)) as other:
+        with pytest.raises(sa.exc.DBAPIError), frozen.write() as held:
+            counter.create(held)
+            with other.write() as connection:
+                assert not sa.inspect(connection).has_table("counter")
+        with frozen.write() as connection:
+            counter.create(connection)
 
 
 def test_sqlite_and_its_journal_are_private(tmp_path):

@@ -149,6 +149,7 @@ def test_a_task_ends_by_itself_when_its_time_is_up(broker):
 def test_the_kill_switch_ends_one_tools_tasks_or_all(broker):
     reader, both = broker.task("reader"), broker.task("reader", "brief")
     assert broker.api().post("/v1/tasks/end", json={}).status_code == 422
+    assert broker.api().post("/v1/tasks/end", json={"tool": "breif"}).status_code == 422
     ended = broker.api().post("/v1/tasks/end", json={"tool": "brief"}).json()["tasks"]
     assert both.id in {task["id"] for task in ended}
     assert [shown(broker, task)["state"] for task in (reader, both)] == ["active", "ended"]
