@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from keyhatch.addons.identity import Caller
@@ -31,7 +30,7 @@ class Attempt:
     def __init__(self, lineup: Lineup, source: Address, head: RequestHead | None) -> None:
         self.entry = lineup.audit.begin(source)
         self.stream = Stream()
-        self.afterwards = ExitStack()
+        self.afterwards: list[Callable[[], None]] = []
         self.recorded = True
         self._lineup = lineup
         self._source = source
@@ -55,9 +54,7 @@ class Attempt:
             self.entry.outcome = "completed"
             return None
         finally:
-            self.afterwards.close()
-            if self.recorded:
-                self._finish()
+            self._conclude()
 
     def turn_away(self, caller: Caller | None, refusal: Refusal) -> Refusal:
         """Record an attempt that the engine stopped before any step could run."""
@@ -72,7 +69,7 @@ class Attempt:
         self._attribute(caller)
         caller.check(self._source)
         self._lineup.streams.add(caller.task, self.stream)
-        self.afterwards.callback(self._lineup.streams.discard, caller.task, self.stream)
+        self.afterwards.append(lambda: self._lineup.streams.discard(caller.task, self.stream))
 
     def allowed(self, policy: Policy, allow: Allow) -> None:
         self.entry.policy, self.entry.rule, self.entry.action = policy.hash, allow.rule, allow.action.value
@@ -81,7 +78,7 @@ class Attempt:
 
     async def admit(self, caller: Caller, limits: Sequence[Limit]) -> Toll:
         permit = await self._lineup.limits.admit(caller, limits)
-        self.afterwards.callback(permit.release)
+        self.afterwards.append(permit.release)
         return Toll(permit, self.entry)
 
     def write_ahead(self, allow: Allow, route: Route, carrier: Exchange | Tunnel) -> None:
@@ -90,7 +87,7 @@ class Attempt:
         self.entry.credential = allow.credential
         self.entry.address = route.addresses[0][0] if route.addresses else None
         self._lineup.audit.write_ahead(self.entry)
-        self.afterwards.callback(self._note_address, carrier)
+        self.afterwards.append(lambda: self._note_address(carrier))
 
     def mask(self, text: str) -> str:
         return self._lineup.redaction.mask(text, self.entry.task)
@@ -100,6 +97,14 @@ class Attempt:
 
     def _note_address(self, carrier: Exchange | Tunnel) -> None:
         self.entry.address = carrier.address or self.entry.address
+
+    def _conclude(self) -> None:
+        try:
+            for step in self.afterwards:
+                step()
+        finally:
+            if self.recorded:
+                self._finish()
 
     def _finish(self) -> None:
         self._describe()

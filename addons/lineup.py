@@ -1,7 +1,5 @@
 """The addons of one worker, and what each is told when a task ends or the policy changes."""
 
-import asyncio
-
 from keyhatch.addons.approvals import Approvals
 from keyhatch.addons.audit import Audit
 from keyhatch.addons.credentials import Credentials
@@ -38,8 +36,8 @@ class Lineup:
         streams = self.streams.of(task)
         for stream in streams:
             stream.cut(task_ended(task).refusal)
-        if streams:
-            await asyncio.wait([stream.task for stream in streams])
+        for stream in streams:
+            await stream.closed()
         self.redaction.forget(task)
         await self.audit.flush()
 

@@ -1,7 +1,5 @@
 """The steps between a sandbox's request and its origin, in their one order."""
 
-from dataclasses import replace
-
 from keyhatch.addons import internal
 from keyhatch.addons.allowlist import Permission, read_request
 from keyhatch.addons.approvals import PROBE_REPLY
@@ -10,7 +8,7 @@ from keyhatch.addons.identity import Caller
 from keyhatch.addons.lineup import Lineup
 from keyhatch.addons.refusals import git
 from keyhatch.addons.transit import Transit
-from keyhatch.addons.wire import Exchange, Reply, ResponseHead, header, without
+from keyhatch.addons.wire import Exchange, Reply, ResponseHead, header, stripped
 from keyhatch.config.decide import decide
 from keyhatch.config.git import LONGEST_COMMANDS
 from keyhatch.config.refusal import Refusal, Refused
@@ -59,8 +57,7 @@ class Passage:
         toll = await attempt.admit(caller, allow.limits)
         screen = lineup.redaction.screen(caller.task, caller.grant, request, allow)
         attempt.entry.findings = screen.findings
-        head = replace(exchange.head, headers=without(exchange.head.headers, _FOR_THE_PROXY))
-        head = await screen.request_head(head, exchange)
+        head = await screen.request_head(stripped(exchange.head, _FOR_THE_PROXY), exchange)
         if isinstance(verdict := permission.verdict, NeedsApproval):
             attempt.entry.approval = await lineup.approvals.obtain(caller, verdict, request, exchange)
             if attempt.entry.approval is None:  # git's probe, which has nothing in it to approve
@@ -68,7 +65,8 @@ class Passage:
                 return
 
         transit = Transit(toll, screen, lambda head: self._responded(caller, request, head), allow.capture)
-        attempt.afterwards.callback(self._keep_captures, transit)
+        if allow.capture is not None:
+            attempt.afterwards.append(lambda: self._keep_captures(transit))
         await transit.request_head(head)
         route = await lineup.router.route(request.host, request.port, allow.networks)
         if allow.credential:

@@ -17,25 +17,31 @@ class Stream:
     def __init__(self) -> None:
         self.recheck: Callable[[Policy], Refusal | None] = lambda policy: None
         self._cut_by: Refusal | None = None
-        self._open = False
+        self._task: asyncio.Task[object] | None = None  # while it is open
+        self._left: asyncio.Future[None] | None = None
 
     def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        self.task = task
-        self._open = True
+        self._task = asyncio.current_task()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._open = False
-        if self._cut_by and self.task.uncancel() == 0 and kind is asyncio.CancelledError:
+        task, self._task = self._task, None
+        if self._left and not self._left.done():
+            self._left.set_result(None)
+        if task and self._cut_by and task.uncancel() == 0 and kind is asyncio.CancelledError:
             raise Refused(self._cut_by) from None
 
     def cut(self, refusal: Refusal) -> None:
-        if self._open and not self._cut_by:
+        if self._task and not self._cut_by:
             self._cut_by = refusal
-            self.task.cancel()
+            self._task.cancel()
+
+    async def closed(self) -> None:
+        """Wait for the span alone. Its task may go on, sending the refusal to a client in no hurry."""
+        if self._task:
+            self._left = self._left or asyncio.get_running_loop().create_future()
+            await self._left
 
 
 class Streams:

@@ -1,13 +1,12 @@
 """What happens to bytes on their way through: they are paid for, screened and counted."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from keyhatch.addons.audit import Entry
 from keyhatch.addons.capture import Capture
 from keyhatch.addons.limits import Permit
 from keyhatch.addons.refusals import MARK
-from keyhatch.addons.wire import Headers, Relay, RequestHead, ResponseHead, without
+from keyhatch.addons.wire import Headers, Relay, RequestHead, ResponseHead, stripped, without
 
 _OURS_ALONE = frozenset({MARK.lower()})
 
@@ -69,7 +68,7 @@ class Transit:
 
     async def response_head(self, head: ResponseHead) -> ResponseHead:
         await self._toll(len(head.reason) + _size(head.headers), outbound=False)
-        head = await self._screen.response_head(replace(head, headers=without(head.headers, _OURS_ALONE)))
+        head = await self._screen.response_head(stripped(head, _OURS_ALONE))
         self._on_response(head)
         self.received = self._capturing(head.headers)
         return head

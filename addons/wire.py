@@ -5,7 +5,7 @@ calls `Exchange.forward`, so an addon that raises, hangs or returns early leaves
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Literal, Protocol
 
@@ -24,7 +24,7 @@ def header(headers: Headers, name: bytes) -> bytes | None:
 
 
 def without(headers: Headers, names: frozenset[bytes]) -> Headers:
-    return tuple(field for field in headers if field[0].lower() not in names)
+    return tuple([field for field in headers if field[0].lower() not in names])
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,12 @@ class ResponseHead:
     status: int
     headers: Headers
     reason: bytes = b""
+
+
+def stripped[Head: (RequestHead, ResponseHead)](head: Head, names: frozenset[bytes]) -> Head:
+    """The head without these fields. Most have none of them, and are not copied."""
+    kept = without(head.headers, names)
+    return head if len(kept) == len(head.headers) else replace(head, headers=kept)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ import json
 import socket
 import threading
 import time
+import zlib
 from types import SimpleNamespace
 
 import httpx
@@ -387,6 +388,23 @@ class TestTheEndIsTheEnd:
         assert b"task_ended" in raw(tunnel, b"0\r\n\r\n")
         eventually(lambda: request.body)
         assert not request.complete
+
+    def test_a_client_that_never_takes_its_refusal_delays_nothing_and_harms_no_other(self, stack, task):
+        """A refused push is answered only once its upload has ended, and this one never ends."""
+        command = b"0" * 40 + b" " + b"1" * 40 + b" refs/heads/main\0report-status"
+        task.tunnel("api.test").sendall(
+            b"POST /docs/a HTTP/1.1\r\nHost: api.test\r\nContent-Length: 9000000\r\n"
+            b"Content-Type: application/x-git-receive-pack-request\r\n\r\n"
+            + b"%04x%s0000" % (len(command) + 4, command)
+            + b"PACK\0\0\0\2\0\0\0\1\xb0\xff\xff\x01"
+            + zlib.compress(bytes(4_000_000), level=0)[:400_000]
+        )
+        eventually(lambda: received(stack))
+        other = stack.task("reader")
+        with other.client().stream("GET", "https://api.test/docs/stream"):
+            assert task.end()["state"] == "ended"
+            other.end()
+        assert [record["code"] for record in task.requests() + other.requests()] == ["task_ended"] * 2
 
     def test_a_task_expires_by_itself(self, world, stack):
         task = stack.task("reader", ttl="8s")
