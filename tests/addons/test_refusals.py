@@ -1,0 +1,95 @@
+"""The forms of a refusal. tests/e2e/clients shows that real clients print them."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from keyhatch.addons.refusals import word
+from keyhatch.addons.wire import RequestHead, header
+from keyhatch.config.refusal import Code, Refusal
+
+HOSTILE = 'a\r\nSet-Cookie: b\x1b[2J<c>&"\u202e%'
+REFUSAL = Refusal(Code.DENIED, "deny[0]", HOSTILE)
+COMMAND = b"0" * 40 + b" " + b"1" * 40 + b" refs/heads/main"
+PUSH = {"content-type": "application/x-git-receive-pack-request", "user-agent": "git/2.50"}
+SIGNED = "AWS4-HMAC-SHA256 Credential=key/20260101/us-east-1/%s/aws4_request"
+
+
+def head(fields):
+    headers = tuple((name.encode(), value.encode()) for name, value in fields.items())
+    return RequestHead("https", "api.test", 443, b"POST", b"/", headers)
+
+
+def push(capabilities):
+    line = COMMAND + b"\0" + capabilities
+    return b"%04x%s0000PACK" % (len(line) + 4, line)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"user-agent": "npm/11"},
+        {"user-agent": "uv/0.9"},
+        {"user-agent": "GitHub CLI 2"},
+        {"content-type": "application/grpc"},
+        {"authorization": SIGNED % "s3"},
+        PUSH,
+    ],
+)
+def test_every_form_is_marked_and_keeps_the_message_out_of_the_framing(fields):
+    reply = word(REFUSAL, "id", head(fields), push(b"report-status"))
+    assert header(reply.head.headers, b"x-keyhatch-refusal") == b"denied"
+    for text in (reply.head.reason, *(value for _, value in reply.head.headers)):
+        assert text.decode("ascii").isprintable()
+    assert b"\x1b" not in reply.body
+
+
+def test_the_standard_form():
+    reply = word(Refusal(Code.RATE_LIMITED, "tool/limits", HOSTILE, retry_after=1.2), "id")
+    assert (reply.head.status, header(reply.head.headers, b"retry-after")) == (429, b"2")
+    assert json.loads(reply.body) == {
+        "error": {"code": "rate_limited", "rule": "tool/limits", "request_id": "id", "message": HOSTILE}
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({"authorization": SIGNED % "s3"}, "Code"),
+        (
+            {"authorization": SIGNED % "sts", "content-type": "application/x-www-form-urlencoded"},
+            "Error/Code",
+        ),
+    ],
+)
+def test_aws_gets_well_formed_xml(fields, path):
+    assert ElementTree.fromstring(word(REFUSAL, "id", head(fields)).body).findtext(path) == "denied"
+
+
+def test_aws_gets_json_from_other_services():
+    assert (
+        json.loads(word(REFUSAL, "id", head({"authorization": SIGNED % "dynamodb"})).body)["__type"]
+        == "denied"
+    )
+
+
+def test_a_push_with_no_side_band_gets_a_bare_report():
+    reply = word(Refusal(Code.DENIED, "r", "No."), "id", head(PUSH), push(b"report-status"))
+    assert reply.body == b"000eunpack ok\n0031ng refs/heads/main keyhatch: No. (denied, r)\n0000"
+
+
+@pytest.mark.parametrize("body", [push(b"side-band-64k"), b"not a push"])
+def test_a_push_that_would_not_read_a_report_is_never_told_200(body):
+    assert word(REFUSAL, "id", head(PUSH), body).head.status == 403
+
+
+def test_each_call_of_a_batch_gets_its_error_and_a_notification_none():
+    calls = [{"jsonrpc": "2.0", "method": "tools/call", **extra} for extra in ({"id": 1}, {}, {"id": "b"})]
+    answers = json.loads(word(REFUSAL, "id", head({}), json.dumps(calls).encode()).body)
+    assert [(each["id"], each["error"]["data"]["code"]) for each in answers] == [
+        (1, "denied"),
+        ("b", "denied"),
+    ]
+    assert word(REFUSAL, "id", head({}), json.dumps(calls[1]).encode()).head.status == 403
