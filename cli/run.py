@@ -26,6 +26,7 @@ from keyhatch.cli.sandbox.options import (
 )
 from keyhatch.cli.sandbox.private import any_broker
 from keyhatch.cli.sandbox.programs import locate
+from keyhatch.cli.sandbox.streams import fill_closed_descriptors
 from keyhatch.cli.sandbox.summary import summarise
 from keyhatch.cli.sandbox.view import View
 from keyhatch.cli.sandbox.workspace.quarantine import Provenance, quarantined
@@ -51,7 +52,7 @@ def _positive_size(text: str) -> int:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", show_default=False)],
     tool: ToolOption,
     param: ParamOption = None,
     inputs: Annotated[
@@ -96,6 +97,7 @@ def run(
 
     It exits as the command did, or with 124 if the time ran out.
     """
+    fill_closed_descriptors()
     unwind_on_signals()
     order = Order(tool, pairs("--param", param), ttl, source, subject)
     launch = Launch(command, Limits(output, processes, memory, cpus), _variables(env or []))

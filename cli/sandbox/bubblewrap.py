@@ -51,12 +51,12 @@ class Bubble:
         if streams.interactive:
             command = [_system_program("setsid"), "-c", *command]  # it takes the terminal as its own
         variables = [word for pair in environment.items() for word in ("--setenv", *pair)]
+        options = [*_isolation(), *options, *_sealing(), *variables]
         (status, reporting), (waiting, self._gate) = os.pipe(), os.pipe()
         with _holding(syscalls) as rules:
             passed = {"--seccomp": rules.fileno(), "--json-status-fd": reporting, "--block-fd": waiting}
-            self.process = _spawn(
-                [*_isolation(), *options, *_sealing(), *variables], passed, command, streams
-            )
+            passed["--sync-fd"] = self._gate  # or our death would close the pipe, and so release the command
+            self.process = _spawn(options, passed, command, streams)
         os.close(reporting)
         os.close(waiting)
         self._status = os.fdopen(status)
@@ -149,17 +149,8 @@ def _system_program(name: str) -> str:
 
 
 def _isolation() -> list[str]:
-    identity = [
-        "--uid",
-        str(user_id()),
-        "--gid",
-        str(user_id()),
-        "--hostname",
-        "sandbox",
-        "--cap-drop",
-        "ALL",
-    ]
-    return ["--unshare-all", "--unshare-user", "--die-with-parent", "--new-session", *identity]
+    apart = ["--unshare-all", "--unshare-user", "--new-session", "--die-with-parent", "--cap-drop", "ALL"]
+    return [*apart, "--uid", str(user_id()), "--gid", str(user_id()), "--hostname", "sandbox"]
 
 
 def _sealing() -> list[str]:

@@ -66,11 +66,10 @@ class Hatch:
 
     def relayed_environment(self, relay: Endpoint, trust: Path) -> dict[str, str]:
         """It holds no secret."""
-        java = [f"-D{scheme}.proxy{key}" for scheme in ("http", "https") for key in _host_and_port(relay)]
         return {
             **self.direct_environment(trust),
             **proxy_environment(f"http://{relay}"),
-            "JAVA_TOOL_OPTIONS": " ".join([*java, f'-Djavax.net.ssl.trustStore="{trust / JAVA_STORE}"']),
+            "JAVA_TOOL_OPTIONS": _java_options(relay, trust / JAVA_STORE),
         }
 
     async def relay(self, listener: socket.socket) -> None:
@@ -135,5 +134,9 @@ def _own_address(url: str) -> str:
     return "loopback"
 
 
-def _host_and_port(relay: Endpoint) -> tuple[str, str]:
-    return f"Host={relay.host}", f"Port={relay.port}"
+def _java_options(relay: Endpoint, store: Path) -> str:
+    """Java reads none of the usual variables."""
+    proxies = (
+        f"-D{kind}.proxyHost={relay.host} -D{kind}.proxyPort={relay.port}" for kind in ("http", "https")
+    )
+    return " ".join([*proxies, f'-Djavax.net.ssl.trustStore="{store}"'])

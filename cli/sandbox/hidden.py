@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, SecretStr
 
+from keyhatch.cli.sandbox.paths import all_that_decides
 from keyhatch.cli.sandbox.workspace.quarantine import quarantine_root
 from keyhatch.config.settings import Settings
 from keyhatch.config.settings.loader import DEFAULT_FILE
@@ -30,8 +31,7 @@ def hidden_paths(config: Path | None, settings: Settings, shown: Sequence[Path])
 
 def guarded_paths(config: Path | None, settings: Settings) -> tuple[Path, ...]:
     """By changing one of these, a sandbox would widen what the next may do."""
-    paths = (config or DEFAULT_FILE, settings.policy, *settings.proxy.upstream_ca)
-    return (*(path.resolve() for path in paths), *(path.absolute() for path in paths))
+    return all_that_decides([config or DEFAULT_FILE, settings.policy, *settings.proxy.upstream_ca])
 
 
 def _values(value: object) -> Iterator[object]:

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from keyhatch.addons.scanner import find_secrets
 from keyhatch.broker.protocol.environment import PROXY_VARIABLES
+from keyhatch.cli.sandbox.paths import users_home
 from keyhatch.cli.sandbox.probes import Result, Verdict
-from keyhatch.cli.sandbox.programs import users_home
 
 _MOST_READ = 1_000_000
 _KEYS = ("KEYHATCH_API_KEY",)

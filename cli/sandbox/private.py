@@ -51,9 +51,9 @@ def _is_shared(settings: Settings) -> bool:
 def _private_broker(config: Path | None, settings: Settings) -> Iterator[Line]:
     """It has the usual state folder, so its record is kept and the next broker finishes what it could not."""
     _check_policy(settings.policy)
-    warn("keyhatch: no broker is running, so a private one is starting. `keyhatch up` spares you this wait.")
     State(settings).prepare()
     proxy, broker = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    warn(f"keyhatch: no broker is running, so a private one is starting on {broker}.")
     environment = {
         **os.environ,
         "KEYHATCH_BROKER__LISTEN": broker,

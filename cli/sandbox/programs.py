@@ -7,16 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import keyhatch
+from keyhatch.cli.sandbox.paths import users_home
 
 # Of an installation, only these parts: beside them there can be credentials, as in ~/.cargo.
-_PARTS = ("bin", "lib", "lib64", "libexec", "share", "include", "conf", "ssl", "pyvenv.cfg")
-
-
-def users_home() -> Path:
-    try:
-        return Path.home().resolve()
-    except RuntimeError:  # a container can run as a user that it has no entry for
-        return Path("/")
+_PARTS = """
+    bin include lib lib64 libexec share
+    pyvenv.cfg conf/security conf/*.properties ssl/openssl.cnf
+""".split()  # noqa: SIM905
 
 
 def locate(name: str) -> Path | None:
@@ -50,7 +47,7 @@ def _installation(file: Path) -> Iterator[Path]:
 
 
 def _parts(prefix: Path) -> Iterator[Path]:
-    return (prefix / part for part in _PARTS if (prefix / part).exists())
+    return (path for part in _PARTS for path in prefix.glob(part))
 
 
 def _interpreter(file: Path) -> Path | None:

@@ -17,6 +17,13 @@ _PIECE = 64 * 1024
 _PLAIN = b"\x1b[0m\x1b[?25h\x1b[?1000;1002;1003;1004;1006;2004l"  # no attributes, a cursor, and no reports
 
 
+def fill_closed_descriptors() -> None:
+    """Call it before anything is opened. With no standard input, the broker's socket would take its place."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
+
+
 class Streams:
     def __init__(self, limit: int, *, aside: bool = False) -> None:
         """`limit` is on all output together. A command that runs `aside` has only our standard error."""

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keyhatch.cli.sandbox.programs import needs, users_home
+from keyhatch.cli.sandbox.paths import links_to, users_home, within
+from keyhatch.cli.sandbox.programs import needs
 from keyhatch.cli.sandbox.trust import BUNDLE, JAVA_STORE, publish
 from keyhatch.config.problem import Problem
 
@@ -92,7 +93,7 @@ class View:
             in_workspace = self.workspace and path.is_relative_to(self.workspace)
             if not _reaches_host(mounts, path) and (path in inputs or not in_workspace):
                 mounts.append(_read_only(path))
-        for link in dict.fromkeys(link for path in (*self.inputs, *needed) for link in _links(path)):
+        for link in dict.fromkeys(link for path in (*self.inputs, *needed) for link in links_to(path)):
             cover = _cover(mounts, link)
             if cover is None or (cover.how[-1] == "--tmpfs" and cover.at != link):
                 mounts.append(_link(link))
@@ -107,10 +108,6 @@ def home() -> Path:
 def user_id() -> int:
     """Root is given another number inside, or tar and npm would try to hand out files."""
     return os.getuid() or 1000
-
-
-def within(path: Path, folders: tuple[Path, ...]) -> bool:
-    return any(path.parts[: len(folder.parts)] == folder.parts for folder in folders)
 
 
 def words(mounts: Iterable[Mount]) -> list[str]:
@@ -162,14 +159,3 @@ def _cover(mounts: list[Mount], path: Path) -> Mount | None:
 def _reaches_host(mounts: list[Mount], path: Path) -> bool:
     cover = _cover(mounts, path)
     return cover is not None and cover.shows_host
-
-
-def _links(path: Path) -> Iterator[Path]:
-    """Every link that is followed on the way to a path."""
-    if not path.exists():  # also a loop of links
-        return
-    for step in (*reversed(path.parents), path):
-        if step.is_symlink():
-            link = step.parent.resolve() / step.name
-            yield link
-            yield from _links(link.parent / link.readlink())

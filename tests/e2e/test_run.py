@@ -140,6 +140,10 @@ class TestTheCommand:
             done = developer.shell("cat; echo changed > /proc/self/fd/0", stdin=prompt)
         assert done.stdout == (developer.project / "prompt").read_text() == "original"
 
+    def test_a_closed_input_is_an_empty_one(self, developer):
+        done = developer.shell("cat; echo done", preexec_fn=lambda: os.close(0))
+        assert done.stdout == "done\n"
+
 
 class TestFiles:
     def test_the_home_and_keyhatchs_secrets_are_hidden_even_inside_an_input(self, anyone):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from keyhatch.cli.sandbox.view import within
+from keyhatch.cli.sandbox.paths import all_that_decides, within
 from keyhatch.cli.sandbox.workspace import git
 from keyhatch.cli.sandbox.workspace.quarantine import Quarantine
 from keyhatch.cli.sandbox.workspace.tree import Entry, read_entry, reclaim
@@ -44,7 +44,7 @@ def find_changes(quarantine: Quarantine, skip: Sequence[Path]) -> tuple[list[Cha
         if (after := read_entry(quarantine.copy / path) if path in present else None) != baseline.get(path)
     ]
     fences = {
-        _GITS: (*git.also_obeyed(workspace), *_repositories(workspace, present)),
+        _GITS: (*all_that_decides(git.also_obeyed(workspace)), *_repositories(workspace, present)),
         _OURS: (*provenance.view.hidden, *provenance.guarded),
         "--skip": tuple(_skipped(workspace, path, found) for path in skip),
     }
@@ -64,7 +64,7 @@ def _not_ignored(workspace: Path, copy: Path, before: set[Path], present: set[Pa
 
 def _skipped(workspace: Path, path: Path, changes: Sequence[Change]) -> Path:
     """A slip of the finger must not bring in what the user meant to keep out."""
-    if not any((workspace / change.path).is_relative_to(workspace / path) for change in changes):
+    if not any(within(workspace / change.path, [workspace / path]) for change in changes):
         raise Problem(f"--skip: nothing changed at {path}. Give the path as the diff shows it.")
     return workspace / path
 
@@ -74,7 +74,11 @@ def _fenced(workspace: Path, path: Path, fences: dict[str, tuple[Path, ...]]) ->
         return _GITS
     if ".keyhatch" in path.parts:
         return _OURS
-    return next((reason for reason, places in fences.items() if within(workspace / path, places)), None)
+    for reason, places in fences.items():
+        leads_there = any(within(place, [workspace / path]) for place in places)  # a new link could divert it
+        if leads_there or within(workspace / path, places):
+            return reason
+    return None
 
 
 def _repositories(workspace: Path, files: set[Path]) -> Iterator[Path]:

@@ -39,19 +39,19 @@ def is_obeyed(path: Path) -> bool:
 
 
 def also_obeyed(workspace: Path) -> Iterator[Path]:
-    """Where this repository has been told to find hooks and configuration, with links resolved."""
+    """Where this repository has been told to find hooks and configuration."""
     if not _in_repository(workspace):
         return
     answer = _git(workspace, "rev-parse", "--show-toplevel", "--git-path", "hooks")
     top, hooks = (workspace / os.fsdecode(line) for line in answer.splitlines())
-    yield from (path.resolve() for path in (hooks, *hooks.glob("*")))
+    yield from (hooks, *hooks.glob("*"))
     fields = _git(workspace, "config", "--list", "--show-origin", "-z").split(b"\0")
     for origin, setting in zip(fields[::2], fields[1::2], strict=False):
         file = top / os.fsdecode(origin.removeprefix(b"file:"))
         key, _, value = os.fsdecode(setting).partition("\n")
-        yield file.resolve()
+        yield file
         if key.startswith("include") and key.endswith(".path"):  # the file may not be there yet
-            yield (file.parent / Path(value).expanduser()).resolve()
+            yield file.parent / Path(value).expanduser()
 
 
 def hunks(old: Path, new: Path) -> str:

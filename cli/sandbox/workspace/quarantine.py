@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from keyhatch.cli.sandbox.programs import users_home
+from keyhatch.cli.sandbox.paths import users_home
 from keyhatch.cli.sandbox.view import View, home
 from keyhatch.cli.sandbox.workspace.tree import Entry, files_under, read_entry, remove
 from keyhatch.config.problem import Problem

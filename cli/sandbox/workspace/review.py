@@ -56,9 +56,7 @@ def review(quarantine: Quarantine, skip: Sequence[Path] = ()) -> Review:
         links = [path for path, entry in quarantine.baseline().items() if entry.kind == "link"]
         refusals = [*_refusals(changes, target), *_redirected(links, target)]
     except OSError as error:
-        raise Problem(
-            f"The workspace could not be reviewed: {error.strerror}: {error.filename:.200}"
-        ) from error
+        raise Problem(f"The workspace could not be reviewed: {error!s:.300}") from error
     return Review(workspace, quarantine.copy, tuple(changes), tuple(left_out), tuple(refusals))
 
 

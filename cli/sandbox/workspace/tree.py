@@ -2,11 +2,13 @@
 
 import hashlib
 import os
-import shutil
 import stat
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from keyhatch.config.problem import Problem
 
 MAX_FILE = 100_000_000
 
@@ -63,8 +65,10 @@ def reclaim(root: Path) -> None:
 
 
 def remove(root: Path) -> None:
-    reclaim(root)
-    shutil.rmtree(root)
+    """Unlike Python's own, these two cope with folders that are nested without end."""
+    subprocess.run(["chmod", "-R", "u+rwX", "--", root], capture_output=True)
+    if complaint := subprocess.run(["rm", "-rf", "--", root], capture_output=True).stderr:
+        raise Problem(f"{root} could not be deleted: {os.fsdecode(complaint[:300])}")
 
 
 def _grant(path: Path) -> None:

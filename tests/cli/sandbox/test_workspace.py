@@ -125,6 +125,32 @@ def test_git_hooks_and_configuration_never_come_back(repo):
     assert reasons(result.left_out)["team.gitconfig"] == "git's hooks and configuration"
 
 
+@pytest.mark.parametrize("exists", [True, False])
+def test_the_hooks_folder_cannot_be_diverted_by_a_link(repo, exists):
+    git(repo, "config", "core.hooksPath", "tools/hooks")
+    if exists:
+        (repo / "tools").symlink_to("src")
+    quarantine = quarantined(repo)
+    (quarantine.copy / "tools").unlink(missing_ok=True)
+    (quarantine.copy / "tools").symlink_to("planted")
+    write(quarantine.copy, {"planted/hooks/pre-commit": "planted"})
+    promote(quarantine)
+    assert not (repo / "tools/hooks/pre-commit").exists()
+
+
+def test_folders_nested_without_end_are_refused_and_can_be_discarded(repo, monkeypatch):
+    quarantine = quarantined(repo)
+    with monkeypatch.context() as inside:
+        inside.chdir(quarantine.copy)
+        for _ in range(50):
+            Path("d" * 100).mkdir()
+            os.chdir("d" * 100)
+    with pytest.raises(Problem, match="too long"):
+        review(quarantine)
+    quarantine.discard()
+    assert not quarantine.folder.exists()
+
+
 def test_state_and_logins_are_neither_copied_nor_overwritten(repo):
     write(repo, {".keyhatch/admin.key": "key", "token.txt": "secret"})
     git(repo, "remote", "add", "origin", "https://me:hunter2@git.test/r.git")
