@@ -5,34 +5,31 @@ from urllib.parse import unquote_plus
 
 from keyhatch.config.paths import fold
 
-type Pairs = tuple[tuple[str, str], ...]
-
 
 @dataclass(frozen=True, slots=True)
 class Form:
-    pairs: Pairs
-    at_semicolons: Pairs  # as read by a server that also splits there
+    names: frozenset[str]
+    lax: tuple[tuple[str, str], ...]  # each field, as the laxest server would name it
 
     @classmethod
     def parse(cls, text: str) -> "Form":
-        return cls(_pairs(text), _pairs(text.replace(";", "&")) if ";" in text else ())
+        pairs = _pairs(text)
+        others = _pairs(text.replace(";", "&")) if ";" in text else []  # some servers also split there
+        return cls(frozenset(dict(pairs)), tuple((_lax(name), value) for name, value in pairs + others))
 
     def has(self, name: str) -> bool:
-        return any(key == name for key, _ in self.pairs)
+        return name in self.names
 
     def values(self, name: str) -> list[str]:
         """Whatever a server might take for this field, also under a name such as `Name` or `name[]`."""
         wanted = _lax(name)
-        return [
-            value
-            for key, value in self.pairs + self.at_semicolons
-            if (lax := _lax(key)) == wanted or lax.startswith(wanted + "[")
-        ]
+        nested = (f"{wanted}[", f"{wanted}]")
+        return [value for key, value in self.lax if key == wanted or key.startswith(nested)]
 
 
-def _pairs(text: str) -> Pairs:
+def _pairs(text: str) -> list[tuple[str, str]]:
     fields = (field.partition("=") for field in text.split("&") if field)
-    return tuple((unquote_plus(name), unquote_plus(value)) for name, _, value in fields)
+    return [(unquote_plus(name), unquote_plus(value)) for name, _, value in fields]
 
 
 def _lax(name: str) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from keyhatch.config.model import OneOrMore, Size, format_size
-from keyhatch.config.text import Explicit, Parsed
+from keyhatch.config.text import Count, Explicit, Parsed
 
 type LimitKind = Literal["requests", "concurrent", "upload", "download"]
 
@@ -67,7 +67,7 @@ Rates = Annotated[OneOrMore[Rate], AfterValidator(_one_for_each_period)]
 class TaskLimits(Explicit):
     requests: Rates = ()
     """N/s, N/min, N/h or N/task, or a list of them."""
-    concurrent: Annotated[int, Field(ge=0, le=10**9, strict=True)] | None = None
+    concurrent: Count | None = None
     """Requests open at once."""
     upload: Size | None = None
     """Bytes sent in the whole task, counting URLs and headers."""

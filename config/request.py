@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from urllib.parse import quote_from_bytes, urlsplit
 
 from keyhatch.config.form import Form
@@ -17,7 +18,7 @@ _TARGET = re.compile(rb"/[^\x00-\x20\x7f#]*")
 _ASCII = bytes(range(128))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     method: str
     scheme: str
@@ -39,7 +40,7 @@ class Request:
         """The values of a field, named in lower case, joined with commas."""
         return ", ".join(value.decode("latin-1") for key, value in self.headers if key.lower() == name)
 
-    @property
+    @cached_property
     def parameters(self) -> Form:
         return Form.parse(self.query)
 

@@ -22,7 +22,7 @@ from keyhatch.config.limits import Limit, Limited
 from keyhatch.config.model import OneOrMore, Size
 from keyhatch.config.names import ANY_HOST, HostPattern
 from keyhatch.config.request import Request
-from keyhatch.config.text import Explicit, suggestion
+from keyhatch.config.text import AnyCase, Explicit, lowered, suggestion
 from keyhatch.config.verdict import Action
 
 METHODS = (
@@ -60,10 +60,6 @@ def _network(value: object) -> IPv4Network | IPv6Network:
         raise ValueError("write a range such as 10.0.0.0/8, with no bits set after the prefix") from None
 
 
-def _word(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 def _truth_as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
@@ -75,8 +71,8 @@ Network = Annotated[
 QueryValue = Annotated[
     Glob, BeforeValidator(_truth_as_text), WithJsonSchema({"type": ["string", "integer", "boolean"]})
 ]
-Scheme = Annotated[Literal["https", "http"], BeforeValidator(_word)]
-ActionName = Annotated[Action, BeforeValidator(_word)]
+Scheme = Annotated[Literal["https", "http"], AnyCase]
+ActionName = Annotated[Action, AnyCase]
 
 
 class Rule(Conditions):
@@ -160,7 +156,7 @@ class Approval(Explicit):
 def _approval(value: object) -> object:
     if isinstance(value, dict | Approval):
         return Approval.model_validate(value)
-    if (word := _word(value)) not in ("required", "never"):
+    if (word := lowered(value)) not in ("required", "never"):
         raise ValueError("write required, never, or {unless: {body: ...}}")
     return word
 
@@ -176,7 +172,7 @@ class AllowRule(Rule, Limited):
     """Left out, GET and OPTIONS read, DELETE deletes, and the rest write."""
     approval: Annotated[Literal["required", "never"] | Approval | None, BeforeValidator(_approval)] = None
     """Left out, required for the actions in `approval_for`."""
-    unscannable: Annotated[Literal["refuse", "allow"], BeforeValidator(_word)] = "refuse"
+    unscannable: Annotated[Literal["refuse", "allow"], AnyCase] = "refuse"
     """`allow` forwards a body that cannot be decoded to be scanned for secrets."""
     capture: Annotated[Size, Field(le=64_000)] | None = None
     """The record keeps redacted headers and this much of each body. 0 keeps only the headers."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from keyhatch.config.credential import Credential
 from keyhatch.config.globs import PARAM_NAME, NamePattern, is_param_value
@@ -11,7 +11,7 @@ from keyhatch.config.model import Duration, OneOrMore
 from keyhatch.config.names import HostPattern
 from keyhatch.config.patterns import Patterns
 from keyhatch.config.rules import ActionName, AllowRule, DenyRule, Network, Scheme
-from keyhatch.config.text import Explicit, matching
+from keyhatch.config.text import AnyCase, Count, Explicit, matching
 from keyhatch.config.verdict import Action
 
 
@@ -72,11 +72,11 @@ class ToolSpec(Limited):
     """Values that each task must give, and the pattern that each must fit."""
     max_ttl: Duration | None = None
     """The longest that a task may live. Left out, 1h."""
-    secrets: Literal["redact", "block"] = "redact"
+    secrets: Annotated[Literal["redact", "block"], AnyCase] = "redact"
     """Whether a secret found in a request is masked, or the request refused."""
-    max_refusals: Annotated[PositiveInt, Field(strict=True)] | None = None
+    max_refusals: Annotated[Count, Field(gt=0)] | None = None
     """The task is ended after this many."""
-    mode: Literal["enforce", "observe"] = "enforce"
+    mode: Annotated[Literal["enforce", "observe"], AnyCase] = "enforce"
     """`observe` forwards and records what no rule allows, if the settings say `allow_observe: true`."""
     use: OneOrMore[ToolUse | PresetUse] = ()
     allow: OneOrMore[AllowRule] = ()

@@ -54,7 +54,8 @@ def scopes_of[R: Rule](rule: R, params: Declared) -> Iterator[Scope[R]]:
 
 def widen(text: str, params: Declared) -> str:
     """A path pattern that matches whatever this one does for some values of its params."""
-    filled = fill(text, {name: pattern.text.replace("**", "\0") for name, pattern in params.items()})
+    patterns = {name: params[name].text if name in params else "**" for name in params_in(text)}
+    filled = fill(text, {name: pattern.replace("**", "\0") for name, pattern in patterns.items()})
     segments = [re.sub(r"\*+", "*", segment) if segment != "**" else "\0" for segment in filled.split("/")]
     deep = [position for position, segment in enumerate(segments) if "\0" in segment]
     return "/".join([*segments[: deep[0]], "**", *segments[deep[-1] + 1 :]] if deep else segments)

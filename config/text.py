@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any, Self
+from itertools import islice
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 from pydantic_core import core_schema
 
 from keyhatch.config.model import Model
+
+_MOST_COMPARED = 1000
 
 
 class Explicit(Model):
@@ -50,7 +53,7 @@ class Parsed:
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """A sentence to follow an error: the nearest choice, or else the choices."""
-    known = {choice.lower(): choice for choice in choices}
+    known = {choice.lower(): choice for choice in islice(choices, _MOST_COMPARED)}
     if close := get_close_matches(str(word)[:100].lower(), known, n=1):
         return f"Did you mean `{known[close[0]]}`?"
     return f"Choose from: {some(sorted(known.values()), 20)}." if known else "None is defined."
@@ -60,6 +63,20 @@ def some(items: Iterable[object], most: int = 5) -> str:
     """A list for a message, cut short if it is long."""
     names = list(dict.fromkeys(map(str, items)))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_truth(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("this must be a whole number")
+    return value
+
+
+AnyCase = BeforeValidator(lowered)
+Count = Annotated[int, BeforeValidator(_not_a_truth), Field(ge=0, le=10**9)]
 
 
 def matching(pattern: str, advice: str) -> AfterValidator:

@@ -10,6 +10,7 @@ from keyhatch.cli.output import print_json, print_table, say
 from keyhatch.cli.policy.arguments import counted, load
 from keyhatch.config.review import diff as analysis
 from keyhatch.config.review.diff import Change
+from keyhatch.config.review.outcome import Outcome
 from keyhatch.config.review.traffic import Replay, replay
 
 _MARKS = {"widening": "+", "unknown": "?", "narrowing": "-"}
@@ -52,11 +53,18 @@ def _show(changes: list[Change]) -> None:
         rule = f" [{change.rule}]" if change.rule else ""
         say(f"{_MARKS[change.direction]} {change.tool or 'policy'}: {change.summary}{rule}")
         if example := change.example:
-            say(f"    for example: {example.request}\n    was {example.old}, is {example.new}")
+            say(f"    example: {example.request}")
+            say(f"    before:  {_told(example.old)}\n    after:   {_told(example.new)}")
     widenings, unknown, narrowings = (sum(change.direction == each for change in changes) for each in _MARKS)
     total = f"{counted(widenings, 'widening')}, {counted(narrowings, 'narrowing')}"
     total += f", and {counted(unknown, 'change')} of which it cannot tell" if unknown else ""
     say(f"\n{total}." if changes else "No change in what is allowed.")
+
+
+def _told(outcome: Outcome) -> str:
+    credential = outcome.credential and f"with the credential {outcome.credential}"
+    terms = [credential, outcome.passthrough and "unread", *(f"in {each}" for each in outcome.networks)]
+    return ", ".join([str(outcome), *(term for term in terms if term)])
 
 
 def _show_replay(replayed: Replay) -> None:

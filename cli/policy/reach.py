@@ -46,7 +46,9 @@ def _show_table(tool: ToolReach) -> None:
     for fact in _facts(tool):
         say(f"  {fact}")
     if rows := _rows(tool):
-        print_table(_COLUMNS, rows)
+        filled = [column for column in zip(_COLUMNS, *rows, strict=True) if any(column[1:])]
+        heads, *cells = zip(*filled, strict=True)
+        print_table(heads, cells)
     say("")
 
 
@@ -70,13 +72,15 @@ def _facts(tool: ToolReach) -> Iterator[str]:
         yield "params: " + ", ".join(f"{name} fits {pattern}" for name, pattern in tool.params.items())
     refusals = [f"ends after {tool.max_refusals} refusals"] if tool.max_refusals else []
     yield "limits: " + ", ".join([*tool.limits, f"lives at most {tool.max_ttl}", *refusals])
+    sources = {rule.credential: rule.source for rule in tool.rules if rule.credential}
+    yield from (f"credential {name}: {source}" for name, source in sources.items())
     if not tool.rules:
         yield "no rule allows anything"
 
 
 def _rows(tool: ToolReach) -> list[list[str]]:
     allowed = [
-        [*_target(rule), ", ".join(rule.actions), rule.approval or "", _credential(rule), _terms(rule)]
+        [*_target(rule), ", ".join(rule.actions), rule.approval or "", rule.credential or "", _terms(rule)]
         for rule in tool.rules
     ]
     return allowed + [[*_target(deny), "DENIED", "", "", "; ".join(deny.conditions)] for deny in tool.denies]
@@ -84,10 +88,6 @@ def _rows(tool: ToolReach) -> list[list[str]]:
 
 def _target(target: Target) -> list[str]:
     return [target.rule, *(", ".join(each) for each in (target.hosts, target.methods, target.paths))]
-
-
-def _credential(rule: RuleReach) -> str:
-    return f"{rule.credential} ({rule.source})" if rule.credential else ""
 
 
 def _terms(rule: RuleReach) -> str:

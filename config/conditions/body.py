@@ -12,6 +12,9 @@ from keyhatch.config.request import Request
 type Json = dict[str, Json] | list[Json] | str | int | Decimal | bool | None
 
 FORM = "application/x-www-form-urlencoded"
+# A value costs far more time and memory than its bytes, so the size of a body is not limit enough.
+MOST_VALUES = 100_000
+MOST_FIELDS = 10_000
 
 
 class Unreadable(Exception):
@@ -71,16 +74,30 @@ def read_form(body: Body) -> Form:
     # Many servers read JSON whatever its Content-Type says.
     if body.text.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
         raise Unreadable("it looks like JSON but is sent as a form; set Content-Type: application/json")
+    if body.text.count("&") + body.text.count(";") >= MOST_FIELDS:
+        raise Unreadable(f"it has more than {MOST_FIELDS} fields")
     return Form.parse(body.text)
 
 
 def parse_json(text: str) -> Json:
+    if _marks(text) > MOST_VALUES and _marks(_outside_strings(text)) > MOST_VALUES:
+        raise Unreadable(f"it has more than {MOST_VALUES} values")
     try:
         return cast(
             Json, json.loads(text, object_pairs_hook=_object, parse_float=Decimal, parse_constant=_nan)
         )
     except (ValueError, ArithmeticError):
         raise Unreadable("it is not valid JSON") from None
+
+
+def _marks(text: str) -> int:
+    """Every value but the first follows one of these."""
+    return sum(map(text.count, ",[{"))
+
+
+def _outside_strings(text: str) -> str:
+    """Past a key and a string for each value allowed, the rest is kept whole."""
+    return "".join(text.replace("\\\\", "").replace('\\"', "").split('"', 4 * MOST_VALUES)[::2])
 
 
 def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

@@ -1,13 +1,13 @@
 """`graphql:` tests the operations, root fields and arguments of a GraphQL request."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from keyhatch.config.conditions.body import Body, Json
 from keyhatch.config.conditions.fields import Fields, values_at
 from keyhatch.config.globs import Glob, Params, fill
 from keyhatch.config.model import OneOrMore
-from keyhatch.config.text import Explicit, some
+from keyhatch.config.text import AnyCase, Explicit, some
 
 type Operation = Literal["query", "mutation", "subscription"]
 
@@ -20,7 +20,7 @@ class RootField:
 
 
 class GraphQLCondition(Explicit):
-    operations: OneOrMore[Operation]
+    operations: OneOrMore[Annotated[Operation, AnyCase]]
     fields: OneOrMore[Glob] | None = None
     """Root fields, by name or pattern. Left out, any."""
     arguments: Fields | None = None

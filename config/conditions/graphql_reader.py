@@ -30,7 +30,7 @@ def read_root_fields(body: Body) -> list[RootField]:
 
 def _queries(body: Body) -> list[Json]:
     form = body.request.parameters
-    in_url = {key: values for key in _KEYS + _STORED if (values := form.values(key))}
+    in_url = {key: values for key in _KEYS + _STORED if (values := set(form.values(key)))}
     if any(len(values) > 1 for values in in_url.values()) or (in_url and body.data):
         raise Unreadable("a part of the GraphQL request is given twice")
     if not body.data:

@@ -39,8 +39,9 @@ def _tool(name: str, place: Place, presets: PresetReader, notes: Notes) -> ToolS
 
 def _without_lists(name: str, place: Place, notes: Notes) -> ToolSpec:
     data = {} if place.data is None else place.data
-    own = {key: value for key, value in data.items() if key not in _LISTS} if isinstance(data, dict) else data
-    if (spec := notes.validate(ToolSpec, own, place)) is None:
+    if isinstance(data, dict):  # an empty description changes nothing, unlike any other empty key
+        data = {k: v for k, v in data.items() if k not in _LISTS and (k, v) != ("description", None)}
+    if (spec := notes.validate(ToolSpec, data, place)) is None:
         notes.incomplete.add(name)
     return spec or ToolSpec()
 

@@ -26,10 +26,10 @@ _NODE = 10
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")  # 010 and 1e3 stay text, rather than turn into something else
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,30})\.[0-9]{1,30}")
-_INVISIBLE = re.compile("[\u00a0\u2000-\u200f\u202f\u2060\u3000\ufeff]")
+_INVISIBLE = re.compile("[\u2000-\u200f\u202f\u2060\u3000\ufeff]")
 _CAUSES = (
     (re.compile(r"^\s*\t|^\s*-\t"), "this line is indented with a tab. YAML needs spaces"),
-    (_INVISIBLE, "this line holds a no-break or invisible space. Type a plain one"),
+    (_INVISIBLE, "this line holds an unusual or invisible space. Type it again"),
     (re.compile(r"^(<{7}|={7}|>{7})"), "a merge conflict's marker is left here"),
     (re.compile(r"^```"), "remove the Markdown fence round the YAML"),
     (
@@ -58,6 +58,7 @@ def parse_source(text: str, name: str) -> Source:
     """Raises `Invalid` if it is not YAML."""
     if len(text) > LARGEST_FILE:
         raise invalid(name, f"too large: at most {LARGEST_FILE // 10**6} MB is read")
+    text = text.removeprefix("\ufeff").replace("\u00a0", " ")  # as pasted from a web page
     try:
         return _Builder(text, name).source()
     except MarkedYAMLError as error:
@@ -85,7 +86,7 @@ def _syntax_error(error: MarkedYAMLError, text: str, name: str) -> Invalid:
 class _Builder:
     def __init__(self, text: str, name: str) -> None:
         self._name = name
-        self._events: Iterator[Any] = yaml.parse(text.removeprefix("\ufeff"), _PARSER)
+        self._events: Iterator[Any] = yaml.parse(text, _PARSER)
         self._lines: dict[int, dict[Step, int]] = {}
         self._built: list[object] = []  # keeps each id in `_lines` from being used again
         self._faults: list[Fault] = []
@@ -146,7 +147,7 @@ class _Builder:
         if text[0] in "\u2018\u201c\u201e" and text[-1] in "\u2019\u201d\u201c":
             self._note(event, 'YAML takes curly quotes as part of the value. Use straight ones: "')
         elif _INVISIBLE.search(text) and " " not in _INVISIBLE.sub("", text).strip():
-            self._note(event, "this line holds a no-break or invisible space. Type a plain one")
+            self._note(event, "this line holds an unusual or invisible space. Type it again")
         elif text[0] in "\u2013\u2014\u2022":
             self._note(event, "a list's item starts with a plain hyphen, not a dash or a bullet")
 

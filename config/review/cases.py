@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from keyhatch.config.conditions.fields import as_text
+from keyhatch.config.conditions.values import as_text
 from keyhatch.config.files.faults import Fault, Invalid, invalid
 from keyhatch.config.files.place import Place, validate
 from keyhatch.config.files.source import read_source

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 
 from keyhatch.config.conditions import Conditions
-from keyhatch.config.conditions.fields import Fields, FieldTest
+from keyhatch.config.conditions.fields import Fields
 from keyhatch.config.conditions.graphql import GraphQLCondition
 from keyhatch.config.conditions.push import GitCondition
+from keyhatch.config.conditions.values import FieldTest
 from keyhatch.config.globs import Glob, NamePattern, params_in
 from keyhatch.config.overlap import name_covers
 from keyhatch.config.scope import text_covers

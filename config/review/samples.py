@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from itertools import islice, product, zip_longest
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from keyhatch.config.conditions import Conditions
-from keyhatch.config.conditions.fields import Fields, FieldTest
+from keyhatch.config.conditions.fields import Fields
 from keyhatch.config.conditions.graphql import GraphQLCondition
+from keyhatch.config.conditions.values import FieldTest, as_number
 from keyhatch.config.globs import Glob, Params, fill
 from keyhatch.config.names import DEFAULT_PORTS, authority
 from keyhatch.config.overlap import common_glob, common_host, common_shapes
@@ -151,15 +151,11 @@ def _documents(fields: Fields | None, params: Params) -> list[dict[str, Any]]:
 
 def _passing(test: FieldTest, params: Params) -> list[object]:
     values: list[object] = [fill(v, params) if isinstance(v, str) else v for v in test.one_of or ()]
-    values += [_plain(bound) for bound in (test.max, test.min) if bound is not None]
+    values += [as_number(bound) for bound in (test.max, test.min) if bound is not None]
     values += [literal(fill(glob.text, params)) for glob in test.like or ()]
     values += [] if test.max is None or test.min is not None else [-(10**9)]
     values += [] if test.min is None or test.max is not None else [10**9]
     return values or [WORD, 1]
-
-
-def _plain(number: Decimal) -> float:
-    return int(number) if number == int(number) else float(number)
 
 
 def _nested(steps: list[str], value: object) -> Any:

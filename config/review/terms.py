@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from keyhatch.config.credential import Credential
+from keyhatch.config.draft.preset_use import goes_to
 from keyhatch.config.globs import NamePattern
 from keyhatch.config.model import format_duration
 from keyhatch.config.overlap import host_covers, name_covers
@@ -23,17 +25,25 @@ class Gain:
 
 def global_gains(before: Policy, after: Policy) -> Iterator[Gain]:
     for name in sorted(before.credentials.keys() & after.credentials.keys()):
-        old, new = before.credentials[name], after.credentials[name]
-        if old.fingerprint != new.fingerprint:
-            keys = [
-                key
-                for key in type(old).model_fields
-                if _as_set(getattr(old, key)) != _as_set(getattr(new, key))
-            ]
-            source = f" ({old.source} is now {new.source})" if old.source != new.source else ""
-            if keys:
-                message = f"the credential `{name}` has changed in {some(keys)}{source}"
-                yield Gain("credential", f"{message}; cannot tell what it now grants", certain=False)
+        yield from _credential_gains(name, before.credentials[name], after.credentials[name])
+    yield from _scanning_gains(before, after)
+
+
+def _credential_gains(name: str, old: Credential, new: Credential) -> Iterator[Gain]:
+    """What a secret is good for is known only to its issuer. The name of a placeholder does not matter."""
+    if hosts := some(host for host in new.hosts if not goes_to(old, host)):
+        yield Gain("credential", f"`{name}` may now go to {hosts}", f"`{name}` may no longer go to {hosts}")
+    if fields := some(sorted(set(new.public) - set(old.public))):
+        what = f"the fields {fields} of `{name}` are"
+        yield Gain("credential", f"{what} no longer scrubbed", f"{what} now scrubbed")
+    keys = [key for key in Credential.model_fields if key not in ("hosts", "public", "env")]
+    if changed := some(key for key in keys if _unordered(old, key) != _unordered(new, key)):
+        source = f" ({old.source} is now {new.source})" if old.source != new.source else ""
+        message = f"`{name}` has changed in {changed}{source}; cannot tell what it now grants"
+        yield Gain("credential", message, certain=False)
+
+
+def _scanning_gains(before: Policy, after: Policy) -> Iterator[Gain]:
     for kind, regex in before.patterns.extra.items():
         if kind not in after.patterns.extra:
             yield Gain("scanning", f"`{kind}` is no longer looked for", f"`{kind}` is now looked for")
@@ -48,8 +58,15 @@ def global_gains(before: Policy, after: Policy) -> Iterator[Gain]:
             yield Gain("scanning", f"{what} now {where}", f"{what} no longer {where}")
 
 
-def _as_set(value: object) -> object:
-    return set(value) if isinstance(value, tuple) else value
+def _unordered(credential: Credential, key: str) -> object:
+    """Vault policies and OAuth scopes are sets. Lists in `data` are Vault's to read, and keep their order."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: plain(member) for name, member in value.items()}
+        return set(value) if isinstance(value, tuple) else value
+
+    return plain(credential.model_dump(include={key}))
 
 
 def _was_excepted(before: Policy, exemption: Exemption) -> bool:

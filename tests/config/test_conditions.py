@@ -77,6 +77,10 @@ class TestFields:
     def test_nor_does_one_in_which_a_server_could_find_another_value(self, body):
         assert verdict(self.policy, "POST /", body) == "body_not_allowed"
 
+    def test_punctuation_inside_a_string_is_not_counted_as_values(self):
+        body = {"amount": 1, "currency": "usd", "note": '[{",\\' * 100_000}
+        assert verdict(self.policy, "POST /", body) == "allow"
+
     def test_the_query_cannot_override_a_field(self):
         assert (
             verdict(self.policy, "POST /?amount=9999", {"amount": 1, "currency": "usd"}) == "body_not_allowed"
@@ -87,7 +91,10 @@ class TestFields:
         [
             ('{"amount": 9999, "amount": 1, "currency": "usd"}', {}, "given twice"),
             ('{"amount": 1, "currency": "usd"} {}', {}, "not valid JSON"),
-            ("[" * 200_000, {}, "nested too deeply"),
+            ("[" * 90_000, {}, "nested too deeply"),
+            ("[" + "[]," * 60_000 + "0]", {}, "more than 100000 values"),
+            ("[" + '"",' * 300_000 + "0]", {}, "more than 100000 values"),
+            ("a&" * 10_000, {}, "more than 10000 fields"),
             ('{"amount": 1e99999999999999999999}', {}, "not valid JSON"),
             ('{"a": "\udcff"}', {}, "not UTF-8"),
             ("{}", {"Content-Encoding": "gzip"}, "compressed"),
@@ -194,9 +201,7 @@ class TestGit:
             (push_body(["refs/heads/agent/x", "refs/heads/agent/y/z"]) + "PACK", "allow"),
             ("0000", "allow"),
             (
-                packets(
-                    f"shallow {OLD}\n", f"{'0' * 64} {'2' * 64} refs/heads/agent/x\0 report-status\n", ""
-                ),
+                packets(f"shallow {OLD}\n", f"{'0' * 64} {'2' * 64} refs/heads/agent/x\0 atomic\n", ""),
                 "allow",
             ),
             (push_body(["refs/heads/agent/x", "refs/heads/main"]), "body_not_allowed"),

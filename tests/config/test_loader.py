@@ -53,6 +53,8 @@ def rule(text):
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "  \n\n").encode(),
         CLEAN.rstrip().encode(),
+        CLEAN.replace(" ", "\u00a0").encode(),
+        CLEAN.replace("    limits", "    secrets: Redact\n    limits").encode(),
         f"%YAML 1.1\n---\n# Ours\n{CLEAN}...\n".encode(),
         f"{CLEAN}---\n".encode(),
         f"{CLEAN}x-note: {{see: https://wiki.test/a?b, hosts: [a.test:8443]}}".encode(),
@@ -63,7 +65,7 @@ def rule(text):
         f"{CLEAN}credentials:\ndeny:\n".encode(),
         ANCHORED.encode(),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_policy_means_the_same_however_it_was_saved_or_typed(saved, tmp_path):
     (tmp_path / "policy.yaml").write_bytes(saved)
@@ -129,7 +131,9 @@ def test_the_hash_changes_with_the_meaning():
         (tool("description: !!python/object/apply:os.getcwd []"), 4, "tags are not read"),
         (tool("description: a\x07b"), 4, "control character"),
         ("version: 1\ntools:\n\tt: {}\n", 3, "indented with a tab"),
-        ("version: 1\ntools:\n\u00a0\u00a0t: {}\n", 3, "no-break"),
+        ("version: 1\ntools:\n\u3000t: {}\n", 3, "unusual or invisible space"),
+        (tool("max_refusals: true"), 4, "whole number"),
+        (rule("host: a.test, methods: POST, body: {n: {max: 1e999999999}}"), 5, "less than"),
         ("version: 1\n<<<<<<< HEAD\ntools: {}\n", 2, "merge conflict"),
         ("version: 1\ntools: [a]\n", 2, "must be names"),
         ("version: 1\ntools: {builtin: {}}\n", 2, "reserved"),
@@ -286,7 +290,8 @@ class TestFolder:
     def test_its_files_are_merged_at_any_depth(self, tmp_path):
         files = {
             "a.yaml": CLEAN + "patterns: {exceptions: [{host: y.test, kinds: ours}]}",
-            "team/b.yml": "tools: {u: {use: [{tool: t}]}}\ndeny: [{host: y.test}]\npatterns: {extra: {ours: 'k-[a-z]{9}'}}",
+            "team/b.yml": "tools: {u: {use: [{tool: t}]}}\ndeny: [{host: y.test}]\n"
+            "patterns: {extra: {ours: 'k-[a-z]{9}'}}",
         }
         ignored = dict.fromkeys(("..data/a.yaml", ".#a.yaml", "a.cases.yaml", "README.md"), "{broken")
         self.write(tmp_path, files | ignored)

@@ -161,7 +161,7 @@ def _some(random, choices, chance):
     return {key: random.choice(values) for key, values in choices.items() if random.random() < chance}
 
 
-def random_probe(random):
+def random_probe(random, tool="t"):
     scheme = random.choices(("https", "http", "wss"), (20, 1, 1))[0]
     host = random.choice((*HOSTS, *["a.x.test"] * 6, "a.x.test:8443"))
     path = "/".join(random.choice(_SEGMENTS) for _ in range(random.choice((1, 1, 2, 2, 3))))
@@ -172,4 +172,4 @@ def random_probe(random):
         if scheme != "wss" and random.random() < (0.1 if method == "GET" else 0.7)
         else ""
     )
-    return Probe("t", PARAMS, method, f"{scheme}://{host}/{path}{query}", with_content_type({}, body), body)
+    return Probe(tool, PARAMS, method, f"{scheme}://{host}/{path}{query}", with_content_type({}, body), body)

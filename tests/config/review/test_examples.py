@@ -1,6 +1,7 @@
 """The worked examples, their cases, and the JSON Schema that editors check them with."""
 
 import json
+import re
 from importlib.resources import files
 from pathlib import Path
 from random import Random
@@ -9,9 +10,12 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from keyhatch.config.files.source import parse_source, read_source
-from keyhatch.config.loader import is_cases_file, load_policy
-from keyhatch.config.review.cases import cases_beside, run_cases
+from keyhatch.config.loader import is_cases_file, load_policy, parse_policy
+from keyhatch.config.presets import builtin_presets
+from keyhatch.config.review.cases import Case, cases_beside, run_cases
 from keyhatch.config.review.json_schema import policy_schema
+from keyhatch.config.rules import AllowRule
+from keyhatch.config.schema import Document, PresetUse, ToolSpec
 from tests.harness.policies import random_document
 
 ROOT = Path(__file__).parents[3]
@@ -60,3 +64,18 @@ def test_the_schema_finds_a_slip(editor, rule):
 def test_the_published_schema_is_current():
     """To renew it: keyhatch policy schema > docs/policy.schema.json"""
     assert (ROOT / "docs/policy.schema.json").read_text() == policy_schema()
+
+
+@pytest.mark.parametrize("page", ["policy.md", "policy-bodies.md", "policy-presets.md"])
+def test_the_policies_in_the_docs_load(page):
+    policies = re.findall(r"```yaml\n(version: 1\n.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert policies
+    assert all(parse_policy(text).tools for text in policies)
+
+
+def test_the_docs_name_every_key_and_option():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("policy*.md"))
+    models = (Document, ToolSpec, PresetUse, AllowRule, Case)
+    keys = {field.alias or name for model in models for name, field in model.model_fields.items()}
+    keys |= {word for name, preset in builtin_presets().items() for word in (name, *preset.options)}
+    assert {key for key in keys if f"`{key}`" not in text} == set()
