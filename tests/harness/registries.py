@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 from urllib.parse import unquote
 
+from tests.harness.keys import jwt
 from tests.harness.origin import Answer
 
 NOT_FOUND = Answer(b"not found", 404)
@@ -25,9 +26,7 @@ def python_index(files=""):
             "widget-1.0.dist-info/RECORD": "",
         }
     )
-    page = (
-        f'<!DOCTYPE html><a href="/packages/{WHEEL}#sha256={hashlib.sha256(wheel).hexdigest()}">{WHEEL}</a>'
-    )
+    page = f'<!DOCTYPE html><a href="/packages/{WHEEL}#sha256={_sha256(wheel)}">{WHEEL}</a>'
 
     def handle(request):
         if request.path == "/simple/widget/":
@@ -60,6 +59,87 @@ def npm_registry(request):
     }
     versions = {"1.0.0": manifest | {"dist": dist}}
     return Answer.json({"name": "@acme/widget", "dist-tags": {"latest": "1.0.0"}, "versions": versions})
+
+
+def cargo_registry(request):
+    """A sparse index with the crate `widget`."""
+    manifest = '[package]\nname = "widget"\nversion = "1.0.0"\n'
+    crate = _tar({"widget-1.0.0/Cargo.toml": manifest, "widget-1.0.0/src/lib.rs": ""})
+    entry = {"name": "widget", "vers": "1.0.0", "deps": [], "features": {}, "cksum": _sha256(crate)}
+    files = {
+        "/config.json": json.dumps({"dl": f"https://{request.headers['Host']}/crates"}).encode(),
+        "/wi/dg/widget": json.dumps(entry).encode(),
+        "/crates/widget/1.0.0/download": crate,
+    }
+    return _static(files, request)
+
+
+def go_proxy(request):
+    """A module proxy with `example.test/widget`."""
+    module = "module example.test/widget\n"
+    files = {
+        "/example.test/widget/@v/list": b"v1.0.0\n",
+        "/example.test/widget/@v/v1.0.0.info": b'{"Version": "v1.0.0"}',
+        "/example.test/widget/@v/v1.0.0.mod": module.encode(),
+        "/example.test/widget/@v/v1.0.0.zip": _zip({"example.test/widget@v1.0.0/go.mod": module}),
+    }
+    return _static(files, request)
+
+
+def debian_archive(request):
+    """An unsigned archive with the package `widget`, which can be downloaded but not installed."""
+    package = b"hello"
+    index = (
+        "Package: widget\nVersion: 1.0\nArchitecture: all\nFilename: pool/main/widget_1.0_all.deb\n"
+        f"Size: {len(package)}\nSHA256: {_sha256(package)}\n"
+    ).encode()
+    release = (
+        "Suite: stable\nDate: Thu, 01 Jan 2026 00:00:00 UTC\nComponents: main\nArchitectures: all\n"
+        f"SHA256:\n {_sha256(index)} {len(index)} main/binary-all/Packages\n"
+    )
+    files = {
+        "/debian/dists/stable/Release": release.encode(),
+        "/debian/dists/stable/main/binary-all/Packages": index,
+        "/debian/pool/main/widget_1.0_all.deb": package,
+    }
+    return _static(files, request)
+
+
+def oci_registry(request):
+    """Serves `acme/widget:1` to whoever has fetched an anonymous token, as public registries do."""
+    if request.path == "/token":
+        return Answer.json({"token": jwt()})
+    if request.headers["Authorization"] != f"Bearer {jwt()}":
+        challenge = f'Bearer realm="https://{request.headers["Host"]}/token",service="registry"'
+        return Answer(b"{}", 401, {"WWW-Authenticate": challenge})
+    layer = _tar({"greeting": "hello"})
+    rootfs = {"type": "layers", "diff_ids": [f"sha256:{_sha256(gzip.decompress(layer))}"]}
+    config = json.dumps({"architecture": "amd64", "os": "linux", "rootfs": rootfs}).encode()
+    manifest = {
+        "schemaVersion": 2,
+        "config": _descriptor("config.v1+json", config),
+        "layers": [_descriptor("layer.v1.tar+gzip", layer)],
+    }
+    if request.path == "/v2/acme/widget/manifests/1":
+        kind = "application/vnd.oci.image.manifest.v1+json"
+        return Answer(json.dumps(manifest).encode(), headers={"Content-Type": kind})
+    return _static(
+        {f"/v2/acme/widget/blobs/sha256:{_sha256(blob)}": blob for blob in (config, layer)}, request
+    )
+
+
+def _descriptor(kind, blob):
+    digest = f"sha256:{_sha256(blob)}"
+    return {"mediaType": f"application/vnd.oci.image.{kind}", "size": len(blob), "digest": digest}
+
+
+def _static(files, request):
+    path = unquote(request.path)
+    return Answer(files[path]) if path in files else NOT_FOUND
+
+
+def _sha256(data):
+    return hashlib.sha256(data).hexdigest()
 
 
 def _zip(files):

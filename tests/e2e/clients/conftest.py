@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.e2e.clients import services
+from tests.harness import registries
 from tests.harness.git import GitServer
 from tests.harness.origin import Origin
 from tests.harness.pki import Pki
-from tests.harness.registries import npm_registry, python_index
 from tests.harness.stack import Stack
 from tests.harness.vault import DevVault
 
@@ -43,6 +43,10 @@ tools:
     use:
       - {preset: python-index, hosts: [index.test, files.test, moved.test]}
       - {preset: npm-registry, hosts: [npm.test]}
+      - {preset: cargo-registry, hosts: [cargo.test]}
+      - {preset: go-modules, hosts: [go.test]}
+      - {preset: apt, hosts: [apt.test], scheme: http}
+      - {preset: oci-pull, hosts: [oci.test]}
       - {preset: git-fetch, hosts: [git.test], credential: git}
       - {preset: git-push, hosts: [git.test], credential: git, with: {repository: "acme/*"}}
       - {preset: github-read, hosts: [github.test], credential: github, with: {prefix: /api/v3}}
@@ -69,10 +73,14 @@ def world(tmp_path_factory):
     handlers = {
         "web.test": services.greeting,
         "other.test": services.greeting,
-        "index.test": python_index("https://files.test"),
-        "files.test": python_index(),
-        "moved.test": python_index("https://other.test"),
-        "npm.test": npm_registry,
+        "index.test": registries.python_index("https://files.test"),
+        "files.test": registries.python_index(),
+        "moved.test": registries.python_index("https://other.test"),
+        "npm.test": registries.npm_registry,
+        "cargo.test": registries.cargo_registry,
+        "go.test": registries.go_proxy,
+        "apt.test:80": registries.debian_archive,
+        "oci.test": registries.oci_registry,
         "git.test": repositories,
         "github.test": services.github,
         "openai.test": services.openai,

@@ -13,12 +13,30 @@ from tests.harness.programs import clean_environment, eventually, need
 
 SDKS = Path(__file__).with_name("sdks.py")
 TABLE = Path(__file__).parents[3] / "docs" / "clients.md"
+RUSTUP_HOME = os.environ.get("RUSTUP_HOME", str(Path.home() / ".rustup"))  # where its cargo finds itself
 FETCH = 'fetch("https://{host}/hello").then(answer => answer.text()).then(console.log)'
+CARGO = """
+cargo init --quiet --vcs none --name app app && cd app
+echo 'widget = { version = "1", registry = "corp" }' >> Cargo.toml
+CARGO_REGISTRIES_CORP_INDEX=sparse+https://{host}/ cargo fetch
+"""
+GO = "GOPROXY=https://{host} GOSUMDB=off GOFLAGS=-modcacherw go mod download -json example.test/widget@latest"
+APT = """
+mkdir -p etc/apt/apt.conf.d etc/apt/preferences.d var/lib/apt/lists/partial var/cache/apt
+echo 'deb [trusted=yes arch=all] http://{host}/debian stable main' > etc/apt/sources.list
+echo "Dir \\"$PWD\\"; APT::Sandbox::User root;" > apt.conf
+export APT_CONFIG=$PWD/apt.conf
+apt-get update && apt-get download widget && cat widget_1.0_all.deb
+"""
 NO_HOST = "may not reach other.test"
 
 
 def sdk(name):
     return [sys.executable, "-I", str(SDKS), name, "{host}"]
+
+
+def script(program, text):
+    return ["sh", "-c", text, program]
 
 
 def pip(*launcher):
@@ -42,6 +60,10 @@ CLIENTS = {
         ["npm", "install", "--registry", "https://{host}", "@acme/widget"],
         "added 1 package",
     ),
+    "cargo": ("cargo.test", script("cargo", CARGO), "Downloaded widget v1.0.0"),
+    "go": ("go.test", script("go", GO), "v1.0.0.zip"),
+    "apt": ("apt.test", script("apt-get", APT), "hello"),
+    "crane": ("oci.test", ["crane", "export", "{host}/acme/widget:1"], "hello"),
     "Node's fetch": ("web.test", ["node", "-e", FETCH], "hello"),
     "requests": ("web.test", sdk("requests"), "hello"),
     "httpx": ("web.test", sdk("httpx"), "hello"),
@@ -58,7 +80,7 @@ CLIENTS = {
 class Sandbox:
     def __init__(self, stack, folder, printed):
         self.stack, self.folder = stack, folder
-        self.env = clean_environment(HOME=str(folder), **printed)
+        self.env = clean_environment(HOME=str(folder), RUSTUP_HOME=RUSTUP_HOME, **printed)
 
     def run(self, program, *arguments):
         done = subprocess.run(
@@ -74,6 +96,8 @@ class Sandbox:
         return done.stdout
 
     def use(self, client, host):
+        if CLIENTS[client][1][0] == "sh":
+            need(CLIENTS[client][1][-1])
         return self.run(*(word.replace("{host}", host) for word in CLIENTS[client][1]))
 
     def git(self, *arguments, cwd="widget"):
