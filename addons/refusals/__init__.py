@@ -16,7 +16,16 @@ from keyhatch.config.refusal import Code, Refusal
 MARK = b"X-Keyhatch-Refusal"
 
 _LONGEST_REASON = 300
-_FORMS = (git.status_report, git.plain_text, mcp.error, forms.grpc, forms.aws, forms.npm, forms.gh, forms.uv)
+_FORMS = (
+    git.status_report,
+    mcp.error,
+    forms.plain_text,
+    forms.grpc,
+    forms.aws,
+    forms.npm,
+    forms.gh,
+    forms.uv,
+)
 
 
 def word(refusal: Refusal, request_id: str, head: RequestHead | None = None, body: bytes = b"") -> Reply:

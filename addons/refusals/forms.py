@@ -1,4 +1,4 @@
-"""The forms that depend only on the request's headers. Each gives None for a client that is not its own."""
+"""The forms that depend only on the request's head. Each gives None for a client that is not its own."""
 
 from urllib.parse import quote
 from xml.sax.saxutils import escape
@@ -12,6 +12,14 @@ _GRPC_STATUS = {400: 3, 407: 16, 413: 8, 429: 8, 502: 14, 503: 14, 504: 4}
 
 def standard(notice: Notice) -> Reply:
     return notice.json({"error": notice.fields})
+
+
+def plain_text(notice: Notice) -> Reply | None:
+    """git and go show the body of an error only if it is text. go is known by the paths of its protocol."""
+    target = notice.head.target if notice.head else b""
+    if not (notice.sent_by(b"git/") or b"/@v/" in target or target.endswith(b"/@latest")):
+        return None
+    return notice.reply(f"{notice.line}\n".encode(), b"text/plain; charset=utf-8")
 
 
 def npm(notice: Notice) -> Reply | None:

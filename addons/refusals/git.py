@@ -1,4 +1,4 @@
-"""Refusals that git prints."""
+"""A refused push, in the form that git prints."""
 
 from keyhatch.addons.refusals.notice import Notice
 from keyhatch.addons.wire import Reply, RequestHead, header
@@ -13,13 +13,6 @@ def is_push(head: RequestHead) -> bool:
     return head.method == b"POST" and (
         header(head.headers, b"content-type") == b"application/x-git-receive-pack-request"
     )
-
-
-def plain_text(notice: Notice) -> Reply | None:
-    """git shows the body of a failed `info/refs`, after `remote:`, only if it is text."""
-    if not notice.sent_by(b"git/"):
-        return None
-    return notice.reply(f"{notice.line}\n".encode(), b"text/plain; charset=utf-8")
 
 
 def status_report(notice: Notice) -> Reply | None:
