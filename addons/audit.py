@@ -5,7 +5,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
@@ -17,9 +17,10 @@ from pydantic_core import PydanticSerializationError
 from keyhatch.addons.flood import Flood
 from keyhatch.addons.identity import Caller
 from keyhatch.addons.link import Link
+from keyhatch.addons.shipping import Shipper
 from keyhatch.addons.spool import Spool
 from keyhatch.addons.wire import Address
-from keyhatch.broker.protocol.audit import RecentRefusals, Report, RequestRecord, Stored
+from keyhatch.broker.protocol.audit import RecentRefusals, Report, RequestRecord
 from keyhatch.broker.protocol.workers import TokenQuery
 from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Code, Refused, builtin
@@ -42,22 +43,22 @@ class Entry(Report):
 
     started: float = Field(exclude=True)
     left: bool = Field(False, exclude=True)
+    """Whether it was written ahead, and so may have reached the origin."""
 
 
 class Audit:
     def __init__(self, link: Link, folder: Path, settings: AuditSettings) -> None:
         self._link = link
-        self._folder = folder
         self._limit = settings.spool_limit
         self._flood = Flood(settings.refusals_per_minute)
         self._unwritten: deque[Report] = deque()  # no more than were in flight when the disk filled
         self._sync_failed = False
         self._syncing = asyncio.Lock()
-        self._shipping = asyncio.Lock()
         try:
             self._spool = Spool.create(folder)
         except OSError as error:
             raise Problem(f"Cannot make the audit spool in {folder}: {error.strerror}.") from error
+        self._shipper = Shipper(link, self._spool)
 
     def begin(self, source: Address) -> Entry:
         request_id = os.urandom(12).hex()
@@ -87,16 +88,17 @@ class Audit:
         """The latest refusals of the caller's task and tool, on any worker, newest first."""
         await self._hand_over()  # with no summaries, or a sandbox could have one written for each refusal
         query = TokenQuery(token=caller.token.reveal())
-        return (
-            await self._link.call("/v1/worker/audit/refusals", query, RecentRefusals, repeatable=True)
-        ).records
+        recent = await self._link.call("/v1/worker/audit/refusals", query, RecentRefusals, repeatable=True)
+        return recent.records
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(_repeat(SYNC_EVERY, self._sync, "write the audit spool"))
             group.create_task(_repeat(SUMMARISE_EVERY, self._summarise, "summarise refusals"))
-            group.create_task(_repeat(SHIP_EVERY, self._ship_own, "ship the audit spool"))
-            group.create_task(_repeat(ADOPT_EVERY, self._adopt, "ship a dead worker's audit spool"))
+            group.create_task(_repeat(SHIP_EVERY, self._shipper.ship_if_due, "ship the audit spool"))
+            group.create_task(
+                _repeat(ADOPT_EVERY, self._shipper.ship_abandoned, "ship a dead worker's spool")
+            )
 
     async def flush(self) -> None:
         """Try to hand the broker all that has finished. What it does not take now is shipped later."""
@@ -117,12 +119,14 @@ class Audit:
             self._spool.write_final(report.request_id.encode(), _encode(report))
         except OSError:
             self._unwritten.append(report)
+        if report.decision == "deny" or report.findings:  # an alert or `max_refusals` may be waiting for it
+            self._shipper.hurry()
 
     async def _hand_over(self) -> None:
         with suppress(OSError, Refused):  # the loops meet the same fault, and log it
             async with asyncio.timeout(LONGEST_FLUSH):
                 await self._sync()
-                await self._ship_own()
+                await self._shipper.ship()
 
     async def _summarise(self) -> None:
         if not self._stuck:
@@ -141,27 +145,6 @@ class Audit:
             report = self._unwritten[0]
             self._spool.write_final(report.request_id.encode(), _encode(report))
             self._unwritten.popleft()
-
-    async def _ship_own(self) -> None:
-        async with self._shipping:
-            await self._ship(self._spool)
-
-    async def _ship(self, spool: Spool) -> None:
-        for batch in spool.batches():
-            if batch.reports:
-                spool.stored(
-                    (await self._link.call("/v1/worker/audit", batch, Stored, repeatable=True)).position
-                )
-            else:
-                spool.stored(batch.end)
-
-    async def _adopt(self) -> None:
-        for spool in Spool.abandoned(self._folder):
-            with closing(spool):
-                if self._link.serving:
-                    await spool.recover()
-                    await spool.sync()
-                    await self._ship(spool)
 
 
 async def _repeat(interval: float, step: Callable[[], Awaitable[None]], purpose: str) -> NoReturn:

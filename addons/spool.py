@@ -21,7 +21,7 @@ from pathlib import Path
 from keyhatch.broker.protocol.audit import Batch
 
 SEGMENT_SIZE = 1_000_000
-BATCH_SIZE = 500_000  # and the rest of the line that this falls in
+BATCH_SIZE = 1_000_000  # and the rest of the line that this falls in
 AHEAD, FINAL = b">", b"="
 
 
@@ -34,9 +34,9 @@ class Spool:
         self._unsynced: list[int] = []  # earlier segments, open until they have reached the disk
         self._in_flight: dict[bytes, bytes] = {}
         self._carried = 0  # how much of the last segment repeats lines from the one before
-        self._shipped = self._starts[0] if self._starts else 0
-        self._synced = self._shipped
-        self._end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
+        self.shipped = self._starts[0] if self._starts else 0
+        self._synced = self.shipped
+        self.end = self._starts[-1] + self._path(self._starts[-1]).stat().st_size if self._starts else 0
 
     @classmethod
     def create(cls, parent: Path) -> "Spool":
@@ -68,7 +68,7 @@ class Spool:
     @property
     def backlog(self) -> int:
         """How many bytes the broker has yet to take."""
-        return self._end - self._shipped
+        return self.end - self.shipped
 
     def write_ahead(self, request_id: bytes, report: bytes) -> None:
         self._write(_line(AHEAD, request_id, report))
@@ -90,9 +90,9 @@ class Spool:
 
     async def sync(self) -> None:
         """Bring all that is written to the disk. Calls must not overlap."""
-        if self._synced == self._end:
+        if self._synced == self.end:
             return
-        end, earlier = self._end, list(self._unsynced)
+        end, earlier = self.end, list(self._unsynced)
         await asyncio.to_thread(_sync, [*earlier, self._file] if self._file >= 0 else earlier)
         self._synced = end
         for file in earlier:
@@ -105,16 +105,16 @@ class Spool:
         Only what is synced by now: after a power cut, the broker must not hold what the spool has lost.
         """
         synced = self._synced
-        while self._shipped < synced:
-            data, end = self._read(self._shipped, synced)
+        while self.shipped < synced:
+            data, end = self._read(self.shipped, synced)
             reports = b"\n".join(report for mark, _, report in _parse(data) if mark == FINAL)
             text = reports.decode("ascii", "replace")
-            yield Batch(spool=self.folder.name, start=self._shipped, end=end, reports=text)
+            yield Batch(spool=self.folder.name, start=self.shipped, end=end, reports=text)
 
     def stored(self, position: int) -> None:
         """Forget what the broker has. Oldest first, so that no line written ahead outlasts its final one."""
-        self._shipped = min(position, self._end)
-        while len(self._starts) > 1 and self._starts[1] <= self._shipped and self._starts[1] < self._synced:
+        self.shipped = min(position, self.end)
+        while len(self._starts) > 1 and self._starts[1] <= self.shipped and self._starts[1] < self._synced:
             self._path(self._starts[0]).unlink(missing_ok=True)
             del self._starts[0]
 
@@ -140,15 +140,15 @@ class Spool:
         return data, position + len(data) if data else stop  # a power cut can leave a segment short
 
     def _write(self, line: bytes) -> None:
-        if self._file < 0 or self._end - self._starts[-1] - self._carried >= SEGMENT_SIZE:
+        if self._file < 0 or self.end - self._starts[-1] - self._carried >= SEGMENT_SIZE:
             self._begin_segment()
-        _write_whole(self._file, line, self._end - self._starts[-1])
-        self._end += len(line)
+        _write_whole(self._file, line, self.end - self._starts[-1])
+        self.end += len(line)
 
     def _begin_segment(self) -> None:
         """It repeats the requests in flight, so that a long one keeps no old segment on the disk."""
         carried = b"".join(_line(AHEAD, *request) for request in self._in_flight.items())
-        path = self._path(self._end)
+        path = self._path(self.end)
         file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             _write_whole(file, carried, 0)
@@ -159,10 +159,10 @@ class Spool:
         if self._file >= 0:
             self._unsynced.append(self._file)
         self._unsynced.append(os.dup(self._lock))  # the folder, for the new name
-        if self._end not in self._starts:
-            self._starts.append(self._end)
+        if self.end not in self._starts:
+            self._starts.append(self.end)
         self._file, self._carried = file, len(carried)
-        self._end += len(carried)
+        self.end += len(carried)
 
     def _path(self, start: int) -> Path:
         return self.folder / f"{start:020}.spool"

@@ -48,23 +48,13 @@ def append_reports(connection: sa.Connection, reports: Iterable[Report]) -> None
     latest, rows = head(connection), []
     for report in reports:
         latest, line = chain.link(latest, report.encode())
-        rows.append(
-            {
-                "seq": latest.seq,
-                "time": micros(report.time),
-                "kind": report.kind,
-                "task": _term(report.task),
-                "tool": _term(report.tool),
-                "decision": report.decision,
-                "code": _term(report.code),
-                "host": _term(report.host),
-                "count": report.count,
-                "findings": len(report.findings),
-                "line": line.decode(),
-            }
-        )
+        task, tool, code, host = map(_term, (report.task, report.tool, report.code, report.host))
+        facts = micros(report.time), report.kind, task, tool, report.decision, code, host
+        rows.append((latest.seq, *facts, report.count, len(report.findings), line.decode()))
     if rows:
-        connection.execute(_INSERT, rows)
+        # Straight to the driver, in the order of the table's columns: SQLAlchemy would add a quarter.
+        marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(records.c))
+        connection.exec_driver_sql(f"INSERT INTO {records.name} VALUES ({marks})", rows)
 
 
 def head(connection: sa.Connection) -> Head:

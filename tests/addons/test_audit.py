@@ -6,11 +6,12 @@ from ipaddress import ip_address
 import pytest
 
 from keyhatch.addons.audit import Audit
-from keyhatch.broker.protocol.audit import Finding
+from keyhatch.broker.protocol.audit import Captured, Finding
 from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Refused
 from keyhatch.config.settings.audit import AuditSettings
 from tests.harness.broker import RunningBroker, authorization
+from tests.harness.programs import eventually
 from tests.harness.record import records
 
 POLICY = """
@@ -75,10 +76,33 @@ async def test_the_next_worker_records_what_was_in_flight_as_interrupted(broker,
         forward(audit, task, path="/slow")
     async with auditing(broker, tmp_path) as (audit, _):
         running = asyncio.create_task(audit.run())
-        while not (found := reports(broker, task)):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        found = await asyncio.to_thread(eventually, lambda: reports(broker, task))
         running.cancel()
     assert [(r["path"], r["decision"], r["outcome"]) for r in found] == [("/slow", "allow", "interrupted")]
+
+
+async def test_a_busy_worker_ships_in_bulk_but_a_refusal_does_not_wait(broker, task, tmp_path, monkeypatch):
+    monkeypatch.setattr("keyhatch.addons.shipping.BULK_EVERY", 3600)
+    async with auditing(broker, tmp_path) as (audit, _):
+        running = asyncio.create_task(audit.run())
+        await asyncio.sleep(0.05)
+        for _ in range(50):
+            audit.finish(forward(audit, task))
+        await asyncio.sleep(0.6)
+        assert reports(broker, task) == []
+        audit.finish(begin(audit, task))
+        await asyncio.to_thread(eventually, lambda: len(reports(broker, task)) == 51)
+        running.cancel()
+
+
+async def test_the_largest_batch_that_a_worker_can_make_is_taken(broker, task, tmp_path):
+    """Or it would hold up all that comes after it, for ever."""
+    worst = Captured(headers=[("\x80" * 1024,) * 2] * 100, body="\0" * 2**16, truncated=True)
+    async with auditing(broker, tmp_path) as (audit, _):
+        for _ in range(75):
+            audit.finish(begin(audit, task, path='"' * 2048, operation='"' * 2048, message="\0" * 700))
+        audit.finish(begin(audit, task, request=worst, response=worst))
+    assert len(reports(broker, task)) == 76
 
 
 async def test_a_flood_of_refusals_is_counted_but_what_left_always_has_its_own_record(broker, task, tmp_path):

@@ -140,8 +140,8 @@ def spooling(folder, count=10_000):
     return (time.thread_time() - started) / count * 1e6
 
 
-def ingesting(broker, reports, size=250):
-    """In batches of a worker at 1,000 requests a second. The sender's own thread is not counted."""
+def ingesting(broker, reports, size=1000):
+    """In a busy worker's batches. The sender's own thread is not counted."""
     started = time.process_time() - time.thread_time()
     for start in range(0, len(reports), size):
         ship(broker, *reports[start : start + size])
