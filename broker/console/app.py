@@ -1,6 +1,5 @@
 """The console as an application of its own, so that its errors are pages and its headers are never missed."""
 
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -10,7 +9,9 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import ValidationError
 from sqlalchemy.exc import SQLAlchemyError
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keyhatch.broker.console.pages import approvals, audit, reach, refusals, sign_in, tasks
 from keyhatch.broker.console.render import ROOT, go_to, render
@@ -32,7 +33,6 @@ _HEADERS = {
 def install(broker: Broker, app: FastAPI) -> None:
     console = FastAPI(openapi_url=None)
     console.state.broker = broker
-    console.middleware("http")(_add_headers)
     for kind in (ApiError, HTTPException, RequestValidationError, ValidationError, SQLAlchemyError):
         console.add_exception_handler(kind, _error_page)
     for page in (sign_in, approvals, tasks, refusals, audit, reach):
@@ -40,19 +40,26 @@ def install(broker: Broker, app: FastAPI) -> None:
     console.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     for path in ("/", ROOT):
         app.add_route(path, _to_console, include_in_schema=False)
-    app.mount(ROOT, console)
+    app.mount(ROOT, _with_headers(console))
 
 
 async def _to_console(request: Request) -> RedirectResponse:
     return go_to("/")
 
 
-async def _add_headers(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
-    response = await call_next(request)
-    response.headers.update(_HEADERS)
-    if "etag" in response.headers:  # a static file may be kept, as long as it is checked
-        response.headers["Cache-Control"] = "no-cache"
-    return response
+def _with_headers(console: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if "etag" in headers:  # a static file may be kept, as long as it is checked
+                    headers["Cache-Control"] = "no-cache"
+            await send(message)
+
+        await console(scope, receive, send_with_headers)
+
+    return serve
 
 
 async def _error_page(request: Request, error: Exception) -> Response:
