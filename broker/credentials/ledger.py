@@ -25,6 +25,12 @@ SILENCE = timedelta(seconds=3)
 
 _LONGEST_PAUSE = 30  # seconds between attempts to revoke
 _BATCH = 200
+_NEEDED_UNTIL = (
+    sa.select(tasks.c.expires_at)
+    .join(leases, tasks.c.id == leases.c.task)
+    .where(leases.c.id == sa.bindparam("lease"), leases.c.state == sa.bindparam("state"))
+    .where(tasks.c.state == TaskState.ACTIVE, tasks.c.expires_at > sa.bindparam("now"))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +101,11 @@ class Ledger:
 
     def advance(self, connection: sa.Connection, lease: Lease, state: State) -> Lease:
         """Record a step of minting. If the lease is no longer wanted, it comes back `revoking` instead."""
-        stored = _get(connection, lease.id)
-        wanted = stored.state is State.MINTING and store.is_live(store.get(connection, lease.task))
-        if not wanted:
+        if needed_until(connection, lease.id, State.MINTING) is None:
+            state = State.REVOKING
             self.beat(connection)
         values = {"holder": self._holder, "due_at": now() + SILENCE, "error": lease.error}
-        return _move(
-            connection, stored, state if wanted else State.REVOKING, **values, **asdict(lease.undoing)
-        )
+        return _move(connection, _get(connection, lease.id), state, **values, **asdict(lease.undoing))
 
     def retire(self, connection: sa.Connection, ids: Collection[int]) -> None:
         """Leave these active leases to the next sweep."""
@@ -175,13 +178,9 @@ def prune(connection: sa.Connection) -> None:
     connection.execute(holders.delete().where(holders.c.lending_until < now(), ~holding))
 
 
-def needed_until(connection: sa.Connection, lease: int) -> datetime | None:
-    """When its task ends. None if that has happened, or the lease is no longer active."""
-    query = (
-        sa.select(tasks.c.expires_at).join(leases, tasks.c.id == leases.c.task).where(leases.c.id == lease)
-    )
-    live = leases.c.state == State.ACTIVE, tasks.c.state == TaskState.ACTIVE, tasks.c.expires_at > now()
-    ends: datetime | None = connection.scalar(query.where(*live))
+def needed_until(connection: sa.Connection, lease: int, state: State = State.ACTIVE) -> datetime | None:
+    """When its task ends. None if that has happened, or the lease has left this state."""
+    ends: datetime | None = connection.scalar(_NEEDED_UNTIL, {"lease": lease, "state": state, "now": now()})
     return ends
 
 

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from keyhatch.broker.background import Background
 from keyhatch.broker.credentials import ledger
@@ -84,16 +83,15 @@ class Revoker:
 
     def revoke(self, lease: Lease) -> None:
         """It blocks. The token goes even if the lease will not, so that it can borrow no more."""
-        outcome, errors = lease.undoing.outcome, []
-        try:
+        outcome, errors, namespace = lease.undoing.outcome, list[str](), lease.namespace or ""
+        with _noting(errors):
             outcome = self._revoke_at_provider(lease)
-        except Problem as problem:
-            errors.append(str(problem))
-        for step in self._steps_in_vault(lease):
-            try:
-                step()
-            except Problem as problem:
-                errors.append(str(problem))
+        if lease.undoing.lease_id:
+            with _noting(errors):
+                configured(self._vault).revoke_lease(lease.undoing.lease_id, namespace, lease.task)
+        if lease.undoing.accessor:
+            with _noting(errors):
+                configured(self._vault).revoke_token(lease.undoing.accessor, namespace, lease.task)
         with self._database.write() as connection:
             if errors:
                 self._ledger.postpone(connection, lease, errors[0])
@@ -116,15 +114,6 @@ class Revoker:
         self._at_provider[lease.id] = lambda: None  # done, even if the steps in Vault must be tried again
         return State.REVOKED
 
-    def _steps_in_vault(self, lease: Lease) -> Iterator[Callable[[], None]]:
-        def step(revoke: Callable[[Vault, str, str, str], None], what: str) -> None:
-            revoke(configured(self._vault), what, lease.namespace or "", lease.task)
-
-        if lease.undoing.lease_id:
-            yield partial(step, Vault.revoke_lease, lease.undoing.lease_id)
-        if lease.undoing.accessor:
-            yield partial(step, Vault.revoke_token, lease.undoing.accessor)
-
     def _start(self, claimed: Collection[Lease]) -> list[asyncio.Task[None]]:
         fresh = [lease for lease in claimed if lease.id not in self._busy]
         self._busy.update(lease.id for lease in fresh)
@@ -133,3 +122,11 @@ class Revoker:
     async def _attempt(self, lease: Lease) -> None:
         with self.working_on(lease.id):
             await self.lanes.run(lease.credential, self.revoke, lease)
+
+
+@contextmanager
+def _noting(errors: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Problem as problem:
+        errors.append(str(problem))

@@ -38,7 +38,7 @@ class KvMount:
         except VaultError as error:
             if error.status != 403:
                 raise
-            message = f"GET {where}: no engine is mounted there, or the token has no permission under it"
+            message = f"GET {where}: no engine is mounted there, or the token is invalid or may not use it"
             raise VaultError(message, status=403) from None
         if mount.field("type") not in {"kv", "generic"}:
             raise VaultError(f"{path} is in a {mount.field('type')} engine: use read or write instead of kv")

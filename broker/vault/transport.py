@@ -3,13 +3,14 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 import requests
 from hvac.adapters import RawAdapter
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from requests.adapters import HTTPAdapter
 from urllib3.exceptions import MaxRetryError
 
@@ -38,31 +39,21 @@ class VaultError(Problem):
         return "invalid accessor" in str(self)
 
 
-class Auth(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
-
-    client_token: str = ""
+class Auth(BaseModel, frozen=True):
+    client_token: str = Field("", repr=False)
     accessor: str = ""
     lease_duration: int = 0
     renewable: bool = False
 
-    def __repr_args__(self) -> list[tuple[str, object]]:
-        return []
 
-
-class Answer(BaseModel):
+class Answer(BaseModel, frozen=True):
     """The envelope that all of Vault's answers share."""
 
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
-
-    data: dict[str, Any] | None = None
+    data: dict[str, Any] | None = Field(default=None, repr=False)
     auth: Auth | None = None
     lease_id: str = ""
     lease_duration: int = 0
     renewable: bool = False
-
-    def __repr_args__(self) -> list[tuple[str, object]]:
-        return []
 
     def field(self, name: str) -> Any:
         return (self.data or {}).get(name)
@@ -73,10 +64,25 @@ class Answer(BaseModel):
         return self.auth
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class _Call:
+    method: str
+    path: str
+    body: Mapping[str, object] | None
+    token: Secret | None
+    namespace: str
+    task: str | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.method} {self.namespace}/{self.path}" if self.namespace else f"{self.method} {self.path}"
+        )
+
+
 class Transport:
     def __init__(self, settings: VaultSettings) -> None:
         self.settings = settings
-        self._nodes = (settings.address, *settings.nodes)
+        self._nodes = tuple(dict.fromkeys((settings.address, *settings.nodes)))
         self._current = settings.address
         self._session = _session(settings)
 
@@ -100,54 +106,55 @@ class Transport:
         task: str | None = None,
     ) -> Answer:
         """Raises `VaultError`. Only a call on which Vault is known not to have acted is repeated."""
-        node, untried, pauses = self._current, list(self._nodes), list(_PAUSES)
-        what = f"{method} {namespace}/{path}" if namespace else f"{method} {path}"
+        call = _Call(method, path, body, token, namespace, task)
+        response = self._ask_cluster(call)
+        for pause in _PAUSES:
+            if response.status_code not in _NOT_YET:
+                break
+            time.sleep(pause)
+            response = self._ask_cluster(call)
+        return _answer(response, call)
+
+    def _ask_cluster(self, call: _Call) -> requests.Response:
+        """Each node at most once, beginning with the one that last answered."""
+        node, untried = self._current, list(self._nodes)
         while True:
+            untried.remove(node)
             try:
-                response = self._send(node, method, path, body, token, namespace, task)
+                response = self._ask(node, call)
             except VaultError as error:
-                untried = [other for other in untried if other != node]
+                self._current = node = untried[0] if untried else node
                 if error.in_doubt or not untried:
-                    self._current = untried[0] if untried else self._current
-                    raise VaultError(f"{what}: {error}", in_doubt=error.in_doubt) from None
-                node = untried[0]
+                    raise
                 continue
-            untried = [other for other in untried if other != node]
-            if response.status_code in _NOT_YET and pauses:
-                time.sleep(pauses.pop(0))
-            elif response.status_code == _REDIRECT and _origin(response) in untried:
+            if response.status_code == _REDIRECT and _origin(response) in untried:
                 node = _origin(response)
             elif response.status_code == _UNAVAILABLE and untried:
                 node = untried[0]
             else:
                 self._current = node
-                return _answer(response, what)
+                return response
 
-    def _send(
-        self,
-        node: str,
-        method: str,
-        path: str,
-        body: Mapping[str, object] | None,
-        token: Secret | None,
-        namespace: str,
-        task: str | None,
-    ) -> requests.Response:
+    def _ask(self, node: str, call: _Call) -> requests.Response:
         # An adapter holds its token, so one shared between threads would use another task's.
         adapter = RawAdapter(
             node,
-            token=token.reveal() if token else "",
-            namespace=namespace,
+            token=call.token.reveal() if call.token else "",
+            namespace=call.namespace,
             session=self._session,
             timeout=self.settings.timeout.total_seconds(),  # type: ignore[arg-type]
             allow_redirects=False,
             ignore_exceptions=True,
         )
-        headers = {"X-Correlation-Id": task} if task else {}
+        url, headers = (
+            f"/v1/{quote(call.path, safe='/@')}",
+            {"X-Correlation-Id": call.task} if call.task else {},
+        )
         try:
-            return adapter.request(method, f"/v1/{quote(path, safe='/@')}", headers=headers, json=body)
+            return adapter.request(call.method, url, headers=headers, json=call.body)
         except OSError as error:
-            raise _unreachable(node, error) from None
+            reason, in_doubt = _diagnose(node, error)
+        raise VaultError(f"{call}: {reason}", in_doubt=in_doubt)  # out here, it keeps no hold on the headers
 
 
 def _session(settings: VaultSettings) -> requests.Session:
@@ -165,18 +172,17 @@ def _session(settings: VaultSettings) -> requests.Session:
     return session
 
 
-def _unreachable(node: str, error: OSError) -> VaultError:
+def _diagnose(node: str, error: OSError) -> tuple[str, bool]:
+    """What went wrong, and whether the request may have arrived."""
     if isinstance(error, requests.exceptions.SSLError):
-        reason = getattr(error.args[0], "reason", error.args[0])
+        reason = str(getattr(error.args[0], "reason", error.args[0]))
         advice = "Check vault.ca_file and vault.client_cert"
-        return VaultError(
-            f"TLS with {node} failed: {reason}. {advice}", in_doubt="CERTIFICATE" not in str(reason)
-        )
+        return f"TLS with {node} failed: {reason}. {advice}", "CERTIFICATE" not in reason
     if error.args and isinstance(error.args[0], MaxRetryError):  # raised only before a request is sent
-        return VaultError(f"cannot connect to Vault at {node}")
+        return f"cannot connect to Vault at {node}", False
     if isinstance(error, requests.Timeout):
-        return VaultError(f"Vault at {node} did not answer in time", in_doubt=True)
-    return VaultError(f"the connection to Vault at {node} broke ({type(error).__name__})", in_doubt=True)
+        return f"Vault at {node} did not answer in time", True
+    return f"the connection to Vault at {node} broke ({type(error).__name__})", True
 
 
 def _origin(response: requests.Response) -> str:
@@ -184,21 +190,21 @@ def _origin(response: requests.Response) -> str:
     return f"{location.scheme}://{location.netloc}"
 
 
-def _answer(response: requests.Response, what: str) -> Answer:
+def _answer(response: requests.Response, call: _Call) -> Answer:
     status = response.status_code
     if status == _REDIRECT:
         advice = "add it to vault.nodes if it is one of the cluster's"
-        raise VaultError(f"{what}: Vault redirects to {_origin(response)}; {advice}", status=status)
+        raise VaultError(f"{call}: Vault redirects to {_origin(response)}; {advice}", status=status)
     if status >= 300:
         # 502 and 504 come from a load balancer, which cannot know what Vault did.
         in_doubt = status in {502, 504}
         raise VaultError(
-            f"{what}: Vault answered {status}{_reason(response)}", status=status, in_doubt=in_doubt
+            f"{call}: Vault answered {status}{_reason(response)}", status=status, in_doubt=in_doubt
         )
     try:
         return Answer.model_validate_json(response.content or b"{}")
     except ValidationError:
-        raise VaultError(f"{what}: the answer is not Vault's. Check vault.address", in_doubt=True) from None
+        raise VaultError(f"{call}: the answer is not Vault's. Check vault.address", in_doubt=True) from None
 
 
 def _reason(response: requests.Response) -> str:

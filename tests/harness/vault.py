@@ -105,9 +105,9 @@ class DevVault:
         auth = {"method": "approle", "role_id": role_id, "secret_id_file": str(secret_id)}
         return {"address": self.address, "prefix": prefix, "auth": auth}
 
-    def admit(self, policy, *, prefix="keyhatch", **settings):
-        """Set Vault up for a policy's text, and give the `vault` section of the settings."""
-        section = {**self.login(prefix), **settings}
+    def admit(self, policy, *, prefix="keyhatch", role=None, **settings):
+        """Run the script that `vault setup` prints for a policy, and give the settings' `vault` section."""
+        section = {**self.login(prefix, **(role or {})), **settings}
         plan = set_up(
             parse_policy(policy), VaultSettings.model_validate(section), Secret(self.root), apply=False
         )

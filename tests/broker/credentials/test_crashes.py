@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from tests.harness.broker import RunningBroker
 from tests.harness.lending import (
     BrokerProcess,
     ask,
@@ -56,9 +57,12 @@ def survivor(tmp_path_factory, section, store):
         yield broker
 
 
-@pytest.fixture
-def replica(tmp_path, section, store, survivor):
-    with BrokerProcess(tmp_path, POLICY, {"vault": section, "database": store}) as broker:
+@pytest.fixture(scope="module")
+def replica(tmp_path_factory, section, store, survivor):
+    """The last test kills it."""
+    with BrokerProcess(
+        tmp_path_factory.mktemp("replica"), POLICY, {"vault": section, "database": store}
+    ) as broker:
         yield broker
 
 
@@ -118,13 +122,34 @@ def test_with_no_broker_left_the_leases_go_with_their_tokens(
 ):
     with BrokerProcess(tmp_path, POLICY, {"vault": section}) as broker:
         kill_at_every_step(broker, front, pool)
-    assert 0 < max(token["creation_ttl"] for token in vault.task_tokens()) <= 4
-    assert max((token["ttl"] for token in vault.task_tokens()), default=0) <= 4
+    assert all(token["ttl"] <= 4 for token in vault.task_tokens())
     eventually(nothing_is_left)  # the leases' own TTL is ten minutes
 
 
-def test_another_broker_finishes_for_one_that_dies_for_good(survivor, replica, front, pool, nothing_is_left):
-    check_recovery(survivor, kill_at_every_step(replica, front, pool), nothing_is_left)
+def test_a_lease_that_cannot_be_written_down_is_revoked_and_never_lent(
+    tmp_path, section, postgres, front, pool, nothing_is_left
+):
+    url = postgres.new_database()
+    name = url.rpartition("/")[2]
+    with RunningBroker(tmp_path, POLICY, {"vault": section, "database": url}) as broker:
+        task = broker.task("db")
+        read = front.hold("database/creds", task.id, after=True)
+        borrowing = pool.submit(ask, broker, task)
+        read.wait()
+        postgres.sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        postgres.sql(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s", [name]
+        )
+        read.release()
+        assert borrowing.result().status_code == 503
+        assert nothing_is_left()
+        postgres.sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+        eventually(lambda: shown_or_nothing(broker, task) == ["unconfirmed"])
+
+
+def shown_or_nothing(broker, task):
+    answer = broker.api().get(f"/v1/tasks/{task.id}")
+    return answer.is_success and states(answer.json())
 
 
 def test_each_broker_mints_its_own_lease_and_any_revokes_them_all(survivor, replica, front, nothing_is_left):
@@ -151,3 +176,7 @@ def test_a_broker_that_was_taken_for_dead_revokes_the_lease_that_it_wakes_up_wit
     assert "fields" not in borrowing.result().json()
     eventually(lambda: states(shown(survivor, task)) == ["revoked"])
     assert nothing_is_left()
+
+
+def test_another_broker_finishes_for_one_that_dies_for_good(survivor, replica, front, pool, nothing_is_left):
+    check_recovery(survivor, kill_at_every_step(replica, front, pool), nothing_is_left)

@@ -11,6 +11,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from keyhatch.broker.credentials.providers import ProviderError, Providers
+from keyhatch.config.settings.proxy import ProxySettings
 from tests.harness.broker import RunningBroker
 from tests.harness.lending import ask, borrow, leases, policy_with, refusal, shown, states
 from tests.harness.origin import Answer, Origin
@@ -209,3 +211,18 @@ def test_only_its_holder_can_revoke_a_token_and_one_that_is_lost_expires(
     (credential,) = broker.end(lost)["credentials"]
     assert (credential["state"], bool(credential["expires_at"])) == ("expires", True)
     assert [token in provider.live for token in tokens] == [False, True]
+
+
+def test_a_provider_is_reached_through_the_corporate_proxy(tmp_path):
+    (tmp_path / "password").write_text("opens\n")
+    with Origin(lambda _: Answer(status=403)) as proxy:
+        upstream = {
+            "address": f"127.0.0.1:{proxy.port}",
+            "username": "me",
+            "password_file": tmp_path / "password",
+        }
+        with pytest.raises(ProviderError, match="cannot connect"):
+            Providers(ProxySettings(upstream_proxy=upstream), 30).revoke("POST", "https://id.test/revoke", {})
+    (asked,) = proxy.requests
+    assert (asked.method, asked.target) == ("CONNECT", "id.test:443")
+    assert asked.headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:opens').decode()}"

@@ -52,7 +52,8 @@ def broker(tmp_path_factory, vault, postgres, front):
     vault.write("sys/mounts/transit", type="transit")
     vault.write("transit/keys/key")
     vault.put("secret/app", token=VALUE, note="not for the proxy")
-    section = vault.admit(POLICY, address=front.address, token_ttl="4s", refresh="2s")
+    brief_login = {"token_ttl": "3s", "token_max_ttl": "5s"}
+    section = vault.admit(POLICY, role=brief_login, address=front.address, token_ttl="4s", refresh="2s")
     with RunningBroker(tmp_path_factory.mktemp("broker"), POLICY, {"vault": section}) as broker:
         yield broker
 
@@ -162,7 +163,7 @@ def test_a_lease_that_lacks_the_field_is_revoked_at_once_and_retries_do_not_floo
     assert database_users(postgres) <= before
 
 
-def test_a_task_outlives_the_first_ttl_of_its_token_and_of_its_lease(broker, postgres):
+def test_a_task_outlives_the_first_ttl_of_its_token_its_lease_and_the_brokers_login(broker, postgres, front):
     """The one lease is renewed. The other cannot be, and is replaced. Neither is ever lent dead."""
     renewed, replaced = broker.task("brief"), broker.task("capped")
     users, until = {renewed.id: set(), replaced.id: set()}, time.monotonic() + 6
@@ -174,6 +175,7 @@ def test_a_task_outlives_the_first_ttl_of_its_token_and_of_its_lease(broker, pos
         time.sleep(0.2)
     assert len(users[renewed.id]) == 1
     assert len(users[replaced.id]) > 1
+    assert len(front.calls("approle/login")) > 1
     assert set(states(broker.end(renewed)) + states(broker.end(replaced))) == {"revoked"}
     assert not database_users(postgres) & (users[renewed.id] | users[replaced.id])
 
@@ -186,6 +188,22 @@ def test_no_token_is_made_to_outlast_its_task_and_expiry_revokes(broker, postgre
     (creation,) = front.calls("auth/token/create", task.id)
     assert json.loads(creation.body)["ttl"] in {"1s", "2s", "3s"}
     assert front.calls("renew", task.id) == []
+
+
+def test_a_token_follows_its_task_when_that_is_renewed(broker, vault, front):
+    task = broker.task("own", ttl="3s")
+    borrow(broker, task)
+    broker.api().post(f"/v1/tasks/{task.id}/renew", json={"ttl": "5m"}).raise_for_status()
+    renewal = eventually(lambda: front.calls("renew-accessor", task.id))[0]
+    assert json.loads(renewal.body)["increment"] == "4s"
+    assert vault.accepts(borrow(broker, task)["token"])
+
+
+def test_a_token_that_an_admin_revokes_is_replaced(broker, vault):
+    task = broker.task("own")
+    vault.write("auth/token/revoke", token=borrow(broker, task)["token"])
+    eventually(lambda: vault.accepts(borrow(broker, task)["token"]))
+    assert states(broker.end(task)) == ["revoked", "revoked"]
 
 
 def test_a_rotated_secret_is_in_use_within_the_refresh_time(broker, vault):
@@ -231,6 +249,7 @@ def test_revocation_is_pending_while_the_database_is_down_and_is_retried(broker,
     postgres.stop()
     try:
         ended = broker.end(task)
+        assert broker.core.metrics.get_sample_value("keyhatch_leases", {"state": "pending"}) >= 1
     finally:
         postgres.start()
     assert (ended["state"], states(ended)) == ("revoking", ["pending"])

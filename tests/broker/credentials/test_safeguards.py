@@ -77,6 +77,16 @@ def test_a_broker_starts_while_vault_is_sealed_and_mints_once_it_is_open(tmp_pat
         broker.end(task)
 
 
+def test_an_admin_can_stop_a_credential_from_vaults_side(tmp_path, vault):
+    with RunningBroker(tmp_path, POLICY, {"vault": vault.admit(POLICY, token_ttl="3s")}) as broker:
+        token = borrow(broker, task := broker.task("own"))["token"]
+        assert vault.call("DELETE", "auth/token/roles/keyhatch-credential-own").is_success
+        vault.write("sys/leases/revoke-prefix/auth/token/create/keyhatch-credential-own", sync=True)
+        assert not vault.accepts(token)
+        eventually(lambda: not ask(broker, task).is_success)
+        assert states(broker.end(task)) == ["revoked"]
+
+
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     with RunningBroker(tmp_path_factory.mktemp("local"), LOCAL) as broker:

@@ -84,7 +84,7 @@ def test_a_refused_connection_leaves_no_doubt_and_no_token_in_the_error():
     with transport(free_port()) as vault, pytest.raises(VaultError, match="cannot connect") as raised:
         read(vault)
     assert not raised.value.in_doubt
-    assert raised.value.__cause__ is None
+    assert raised.value.__context__ is None
     assert TOKEN.reveal() not in str(raised.value)
 
 
