@@ -78,7 +78,8 @@ class Credentials:
             if refusal := await asyncio.shield(slot.asking):
                 raise Refused(refusal)
             held = slot.usable(self._fingerprint(name))
-        if held is None or not _same(credential, self._link.policy.credentials.get(name)):
+        current = self._link.policy.credentials.get(name)
+        if held is None or (current is not credential and current != credential):
             raise unavailable(name, "changed or lapsed while it was being fetched", retry_after=1)
         return held
 
@@ -88,13 +89,10 @@ class Credentials:
             borrowed = await self._link.call(BORROW, borrowing, Borrowed, repeatable=True)
             if caller.task not in self._tasks:
                 raise task_ended(caller.task)
-            fields = {field: Secret(value) for field, value in borrowed.fields.items()}
-            if slot.held is None or (slot.held.fields, slot.held.fingerprint) != (
-                fields,
-                borrowed.fingerprint,
-            ):
-                self._learn(caller.task, name, injection.secrets(credential, fields))
-            if borrowed.fingerprint == credential.fingerprint:
+            if borrowed.fingerprint == credential.fingerprint:  # or else one side has yet to see a new policy
+                fields = {field: Secret(value) for field, value in borrowed.fields.items()}
+                if slot.held is None or slot.held.fields != fields:
+                    self._learn(caller.task, name, injection.secrets(credential, fields))
                 slot.held = _Held(fields, borrowed.fingerprint, asked + borrowed.usable_for)
             return None
         except Refused as refused:
@@ -129,7 +127,3 @@ class Credentials:
 
     async def _forget(self, task: str) -> None:
         self._tasks.pop(task, None)
-
-
-def _same(credential: Credential, current: Credential | None) -> bool:
-    return credential is current or credential == current

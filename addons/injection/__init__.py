@@ -32,8 +32,8 @@ async def prepare(inject: Inject, head: RequestHead, exchange: Exchange) -> Inje
 
 def secrets(credential: Credential, fields: Mapping[str, Secret]) -> list[Secret]:
     """What an origin must not be able to echo."""
-    found = [fields[name] for name in credential.secret_fields(fields) if name in fields]
-    if (basic := credential.inject.basic) and credential.inject.fields <= fields.keys():
+    found = [fields[name] for name in credential.secret_fields(fields)]
+    if basic := credential.inject.basic:
         found.append(Secret(_basic(basic, {name: value.reveal() for name, value in fields.items()})))
     return found
 
