@@ -131,7 +131,6 @@ class H2Origin:
         self.requests = []
         self.connections = 0
         self.reads = True  # whether it hands window back
-        self.sent = 0
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
             self._loop.create_server(lambda: _Accepted(self), "127.0.0.1", 0)
@@ -152,6 +151,9 @@ class H2Origin:
 
     def __exit__(self, *_):
         self.close()
+
+    def take(self, received, data):
+        received.body += data
 
     def inject(self, frame):
         """Send raw bytes on the newest connection."""
@@ -210,7 +212,7 @@ class _Accepted(asyncio.Protocol):
                 self.streams[stream] = _received(event.headers)
                 self.origin.requests.append(self.streams[stream])
             case h2.events.DataReceived():
-                self.streams[stream].body += event.data
+                self.origin.take(self.streams[stream], event.data)
                 if self.origin.reads:
                     self.h2.acknowledge_received_data(event.flow_controlled_length, stream)
             case h2.events.TrailersReceived():
@@ -258,7 +260,6 @@ class _Accepted(asyncio.Protocol):
         while data:
             if room := min(self.h2.local_flow_control_window(stream), self.h2.max_outbound_frame_size):
                 self.h2.send_data(stream, bytes(data[:room]))
-                self.origin.sent += len(data[:room])
                 data = data[room:]
                 self._flush()
             else:

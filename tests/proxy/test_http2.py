@@ -2,8 +2,6 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from queue import SimpleQueue
 
 import grpc
@@ -15,6 +13,7 @@ from tests.harness.engine import PassRelay
 from tests.harness.http2 import H2Answer, H2Origin
 from tests.harness.origin import Answer, Origin
 from tests.harness.programs import eventually
+from tests.harness.rpc import grpc_origin
 from tests.harness.wire import ScriptedOrigin, join
 
 SMUGGLED = b"GET /hidden HTTP/1.1\r\nHost: api.test\r\n\r\n"
@@ -201,30 +200,6 @@ def test_a_connection_keeps_nothing_of_its_finished_requests(engine, at, kind):
     with engine.h2() as client:
         [session] = engine.gate.clients
         assert after(10) + 5 > after(100)
-
-
-@contextmanager
-def grpc_origin(pki):
-    def fail(request, context):
-        context.abort(grpc.StatusCode.NOT_FOUND, "nothing here")
-
-    def echo(request, context):
-        context.set_trailing_metadata([("x-size", str(len(request)))])
-        return request
-
-    methods = {
-        "Echo": grpc.unary_unary_rpc_method_handler(echo),
-        "Fail": grpc.unary_unary_rpc_method_handler(fail),
-        "Chat": grpc.stream_stream_rpc_method_handler(
-            lambda requests, _: (each.upper() for each in requests)
-        ),
-    }
-    server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("t.T", methods)])
-    pem = pki.issue("api.test").read_bytes()
-    server.port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pem, pem)]))
-    server.start()
-    yield server
-    server.stop(0).wait()
 
 
 def test_grpc_works_unary_and_streaming_both_ways(engine, pki):
