@@ -10,6 +10,8 @@ from urllib.parse import unquote
 
 type Segments = tuple[str, ...]
 
+LONGEST_PATH = 16_000
+
 _UNUSUAL = re.compile(r"[%;\\]|//|/\.\.?(?:/|$)")
 _PARAMETERS = re.compile(r";[^/]*")
 _MOST_DECODINGS = 3
@@ -24,6 +26,8 @@ class Readings:
 
 def read_path(path: str) -> Readings:
     """Raises ValueError for a path that could lead anywhere but where it seems to."""
+    if len(path) > LONGEST_PATH:
+        raise ValueError(f"the path is longer than {LONGEST_PATH} bytes")
     if path.isascii() and not _UNUSUAL.search(path):
         segments = tuple(path[1:].split("/"))
         folded = path.lower().strip("/")

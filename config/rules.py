@@ -178,17 +178,25 @@ class AllowRule(Rule, Limited):
     """The record keeps redacted headers and this much of each body. 0 keeps only the headers."""
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if any(host.name == ANY_HOST for host in self.host):
+    def _any_host_only_reads(self) -> Self:
+        if self.anonymous:
             self._forbid(_NOT_WITH_ANY_HOST, 'the host "*" is only for reading the web')
             if len(self.host) > 1 or not self.verbs <= {"GET", "HEAD"}:
                 raise ValueError('the host "*" stands alone in its rule, with `methods: [GET]`')
+        return self
+
+    @model_validator(mode="after")
+    def _relayed_or_inspected(self) -> Self:
         if self.passthrough:
             self._forbid(_NOT_WITH_PASSTHROUGH, "passthrough relays TLS unread")
             if self.scheme == "http" or self.approval not in (None, "never"):
                 raise ValueError("passthrough relays TLS unread, so it cannot be http or wait for approval")
         elif self.methods is None:
             raise ValueError("an allow rule needs `methods`, such as [GET]")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_protocol(self) -> Self:
         if self.scheme == "http":
             self._forbid(("credential",), "http is not encrypted")
         if self.websocket:

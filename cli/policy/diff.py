@@ -33,14 +33,17 @@ def diff(
     before, after = (load(file, None, as_json=as_json).policy for file in (old, new))
     changes = analysis.diff(before, after)
     widens = any(change.direction != "narrowing" for change in changes)
+    observing = sorted(name for name, tool in after.tools.items() if tool.mode == "observe")
     replayed = None
     if records:
         from keyhatch.cli.policy.traffic import exported
 
         replayed = replay(before, after, exported(records))
     if as_json:
-        print_json({"widens": widens, "changes": changes, "replay": replayed})
+        print_json({"widens": widens, "changes": changes, "observing": observing, "replay": replayed})
     else:
+        for name in observing:
+            say(f"! {name} is in observe mode, so its allow rules do not confine it")
         _show(changes)
         if replayed:
             _show_replay(replayed)

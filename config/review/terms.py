@@ -1,26 +1,17 @@
 """The changes to a policy that no single request shows: limits, lifetimes, credentials and scanning."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from keyhatch.config.credential import Credential
 from keyhatch.config.draft.preset_use import goes_to
-from keyhatch.config.globs import NamePattern
 from keyhatch.config.model import format_duration
-from keyhatch.config.overlap import host_covers, name_covers
+from keyhatch.config.overlap import host_covers
 from keyhatch.config.patterns import Exemption, Place
 from keyhatch.config.policy import Policy
+from keyhatch.config.review.gains import Gain
 from keyhatch.config.review.suspects import loosened_limits
 from keyhatch.config.review.view import View
 from keyhatch.config.text import some
-
-
-@dataclass(frozen=True, slots=True)
-class Gain:
-    kind: str
-    forwards: str
-    backwards: str = ""  # the same change undone; empty if it is reported in both directions anyway
-    certain: bool = True
 
 
 def global_gains(before: Policy, after: Policy) -> Iterator[Gain]:
@@ -121,9 +112,3 @@ def _opened_to_other_accounts(before: View, after: View) -> list[str]:
         if before.policy.has_credential_on(before.tool.name, host.name, host.port or 443)
         and not after.policy.has_credential_on(after.tool.name, host.name, host.port or 443)
     )
-
-
-def wider_params(before: View, after: View) -> Iterator[tuple[str, NamePattern, NamePattern]]:
-    for name in sorted(before.params.keys() & after.params.keys()):
-        if not name_covers(before.params[name], after.params[name]):
-            yield name, before.params[name], after.params[name]

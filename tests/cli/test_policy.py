@@ -181,6 +181,7 @@ def test_reach_says_who_can_reach_a_host_and_flags_observe_mode():
     Path("policy.yaml").write_text(POLICY.replace("  pusher:\n", "  pusher:\n    mode: observe\n"))
     assert (reaching("other.test"), reaching("a.paste.test")) == (["pusher"], [])
     assert "OBSERVE MODE" in run("reach")[1]
+    assert run("diff", "policy.yaml", "policy.yaml")[1].startswith("! pusher is in observe mode")
 
 
 def test_a_description_stays_text_in_a_terminal_and_in_markdown():

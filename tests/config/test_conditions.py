@@ -261,9 +261,7 @@ class TestGraphQL:
             {"query": good},
             {"query": '{ viewer: repository(owner: "acme") { id } __typename }', "variables": None},
             {"query": "query($o: String!) { repository(owner: $o) { id } }", "variables": {"o": "acme"}},
-            {
-                "query": 'query($o: String = "acme") { ...F } fragment F on Query { repository(owner: $o) { id } }'
-            },
+            {"query": 'query($o: ID = "acme") { ...F } fragment F on Q { repository(owner: $o) { id } }'},
             [{"query": good}, {"query": good, "operationName": None}],
         ],
     )

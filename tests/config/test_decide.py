@@ -87,6 +87,7 @@ def test_a_path_that_could_lead_elsewhere_is_refused(path):
         (b"GET", b"/a b"),
         (b"GET", b"/a#b"),
         (b"GET", b"/a\n"),
+        pytest.param(b"GET", b"/" + b"a" * 16_000, id="long"),
     ],
 )
 def test_a_malformed_request_is_never_decided(method, target):

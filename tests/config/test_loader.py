@@ -1,10 +1,15 @@
 import json
+from contextlib import suppress
+from random import Random
 
 import pytest
 
 from keyhatch.config.files.faults import Invalid
 from keyhatch.config.loader import load_policy, parse_policy, policy_files
-from tests.harness.policies import ask, document, errors_of, policy_of, verdict
+from keyhatch.config.policy import Policy
+from keyhatch.config.review.diff import diff
+from keyhatch.config.review.reach import reach
+from tests.harness.policies import ask, document, errors_of, load, policy_of, verdict
 
 CLEAN = """\
 version: 1
@@ -32,6 +37,21 @@ tools:
       - {<<: *rule, paths: /a/**}
       - {<<: *rule, host: y.test, methods: *methods}
 """
+
+EVERY_KEY = {
+    "params": {"id": "k*"},
+    "max_ttl": "5m",
+    "limits": {"requests": ["1/s"], "concurrent": 1, "upload": "1MB"},
+    "use": [{"tool": "u"}, {"preset": "p", "hosts": ["y.test"], "credential": "two", "with": {"o": "b"}}],
+    "allow": [
+        {"name": "a", "host": ["api.test"], "methods": ["GET"], "paths": ["/{id}"], "query": {"q": "1"}},
+        {"host": "a.x.test", "methods": "POST", "git": {"refs": ["refs/a"]}, "networks": ["10.0.0.0/8"]},
+        {"host": "b.x.test", "methods": "POST", "graphql": {"operations": "query", "arguments": {"a": 1}}},
+        {"host": "c.x.test", "methods": "POST", "approval": {"unless": {"body": {"n": {"max": 1}}}}},
+        {"host": "x.test", "passthrough": True},
+    ],
+    "deny": [{"host": "api.test", "mcp": {"tools": ["a"]}, "body": {"a.*": {"like": "a"}}}],
+}
 
 
 def tool(text):
@@ -311,3 +331,57 @@ class TestFolder:
         self.write(tmp_path, {"a.yaml": "a: [", "b.yaml": "\tb: 1"})
         with pytest.raises(Invalid, match=r"(?s)a.yaml.*b.yaml"):
             load_policy(tmp_path)
+
+
+class TestAnyMistake:
+    """Whatever takes the place of any value, the answer is a policy or a list of faults, never a crash."""
+
+    strays = (
+        None,
+        True,
+        0,
+        -1,
+        1.5,
+        "",
+        " ",
+        "*",
+        "**",
+        "{x}",
+        "$x",
+        "a\n",
+        "\u00e9",
+        [],
+        [None],
+        [[]],
+        {},
+        {"a": {}},
+    )
+
+    def places(self, value):
+        if isinstance(value, dict | list):
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                yield value, key
+                yield from self.places(value[key])
+
+    def test_in_a_policy_that_uses_every_key(self):
+        data = document({"t": EVERY_KEY, "u": None}) | {
+            "approval_for": ["delete"],
+            "patterns": {"extra": {"ours": "k-[a-z]{9}"}, "exceptions": [{"host": "y.test"}]},
+            "presets": {
+                "p": {
+                    "options": {"o": {"default": "a"}},
+                    "allow": [{"when": "o", "methods": "GET", "paths": "/$o"}],
+                }
+            },
+        }
+        data = json.loads(json.dumps(data))
+        good, random = load(data), Random(6)
+        for container, key in self.places(data):
+            kept = container[key]
+            for container[key] in random.sample(self.strays, 3):
+                with suppress(Invalid):
+                    policy = load(data)
+                    assert Policy.from_json(policy.to_json()).tools.keys() == policy.tools.keys()
+                    reach(policy)
+                    diff(good, policy)
+            container[key] = kept
