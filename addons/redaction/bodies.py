@@ -10,7 +10,7 @@ from typing import Protocol
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.addons.scanner.stream import Scanner, Stream
 
-TURN = 64 * 1024  # bytes scanned, after which other streams get a turn
+TURN = 64 * 1024  # bytes, after which other streams get a turn: a hostile text can make the scanner slow
 _MESSAGE_HEAD = 5
 _MESSAGE_FLAGS = (0, 1, 2, 3, 0x80, 0x81)  # the lowest bit means compressed; others mark a stream's trailers
 

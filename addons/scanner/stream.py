@@ -69,7 +69,8 @@ class Stream:
         settled = max(settled, start)
         self._context, self._held = text[max(0, settled - CONTEXT) : settled], text[settled:]
         if not spans and not self._owed:
-            return text[start:settled]
+            untouched = settled - start == len(data) and not self._held  # the usual case, and one copy fewer
+            return data if untouched else text[start:settled]
         masked, reach = bytearray(text), start + len(self._owed)
         masked[start:reach] = self._owed
         for span in spans:

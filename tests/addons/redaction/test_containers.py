@@ -1,9 +1,11 @@
 import gzip
+import io
 import random
 import subprocess
 import zlib
 
 import pytest
+from botocore.httpchecksum import AwsChunkedWrapper, Crc32Checksum
 
 from keyhatch.config.refusal import Refused
 from tests.harness.git import commit, git
@@ -72,6 +74,17 @@ async def test_an_s3_upload_passes_intact_or_is_refused(coding, pack):
     with pytest.raises(Refused, match="cannot be masked"):
         await exchange.send(pieces(aws_chunked(pack(b"key: " + KEY)), 1))
     assert b"ghp" not in exchange.sent
+
+
+async def test_botocores_own_framing_is_read():
+    def framed(data):
+        checksum = {"checksum_cls": Crc32Checksum, "checksum_name": "x-amz-checksum-crc32"}
+        return AwsChunkedWrapper(io.BytesIO(data), chunk_size=25, **checksum).read()
+
+    for data in (b"", LINES):
+        assert (await Screened("open.test", "PUT", S3).send(framed(data))).sent == framed(data)
+    with pytest.raises(Refused, match="github-token"):
+        await Screened("open.test", "PUT", S3).send(framed(LINES + KEY))
 
 
 @pytest.mark.parametrize("body", [b"zz\r\n", b"2\r\nabcd", b"2\r\nab\r\n", b"1" * 2000], ids=range(4))

@@ -1,7 +1,9 @@
 import base64
+import email
 import json
 from urllib.parse import parse_qs, urlencode
 
+import httpx
 import pytest
 
 from keyhatch.addons.redaction.screen import SMALL_BODY
@@ -129,6 +131,18 @@ async def test_a_checksummed_upload_is_refused_rather_than_masked(url, headers):
         await refusal(exchange.send([b"start " + KEY[:20].encode(), KEY[20:].encode()])) == "secret_detected"
     )
     assert exchange.sent == b"start "
+
+
+async def test_a_multipart_upload_keeps_its_parts():
+    files = {"key": ("id_rsa", private_key().encode()), "blob": ("a.bin", b"\xff\0%s\0" % KEY.encode())}
+    request = httpx.Request("POST", "https://open.test", files=files)
+    content_type = {"Content-Type": request.headers["Content-Type"]}
+    exchange = await Screened("open.test", "POST", content_type).send(pieces(request.read(), 50))
+    message = email.message_from_bytes(
+        f"Content-Type: {content_type['Content-Type']}\n\n".encode() + exchange.sent
+    )
+    key, blob = (part.get_payload(decode=True) for part in message.get_payload())
+    assert (key.rstrip(b"*"), blob) == (b"REDACTED", b"\xff\0%s\0" % MASKED.encode())
 
 
 async def test_a_presigned_url_works_and_is_masked_for_the_record():

@@ -99,11 +99,9 @@ def test_a_stream_hides_whatever_a_scan_of_the_whole_would(parts, cuts):
     assert all(text[span.start : span.end] != masked[span.start : span.end] for span in scanner.spans(text))
 
 
-@pytest.mark.parametrize("event", [b"data: ghp_\n\n", b'{"t":"wJal"}\n', b"hello world", b"x" * 500, b"wJx"])
+@pytest.mark.parametrize("event", [b"data: ghp_\n\n", b'{"t":"wJal"}\n', b"hello!", b"x" * 500, b"wJx"])
 def test_what_cannot_start_a_secret_is_released_at_once(event):
-    scanner = scanner_of(SECRET)
-    stream = Stream(scanner, lambda span: True)
-    assert stream.feed(event.replace(b"world", b"worl!")) == event.replace(b"world", b"worl!")
+    assert Stream(scanner_of(SECRET), lambda span: True).feed(event) == event
 
 
 @pytest.mark.parametrize("start", [b"ghp_abc", b"w", b"wJal/r", b"wJal%2", b"wJal\\/r", b"-----BEGIN RSA"])
