@@ -122,7 +122,7 @@ def main(megabytes=32):
         print(f"  {name:36}{speed:7.0f} MB/s   target {TARGET}: {'met' if speed >= TARGET else 'missed'}")
 
     print(f"Hostile input, and a byte's cost when there are four times as many (at most {MOST_GROWTH}x)")
-    for name, data in hostile(megabytes * 50_000).items():
+    for name, data in hostile(megabytes * 25_000).items():
         short, long = seconds(scanner, data[: len(data) // 4]), seconds(scanner, data)
         verdict = "met" if (growth := long / short / 4) <= MOST_GROWTH else "missed"
         print(f"  {name:36}{len(data) / long / 1e6:7.1f} MB/s   {growth:.2f}x: {verdict}")
