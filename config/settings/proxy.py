@@ -24,6 +24,8 @@ class ProxyLimits(Model):
     """From one address to one worker."""
     connections: PositiveInt = 4096
     """From one address to one worker."""
+    idle_origin_connections: PositiveInt = 256
+    """That one worker keeps for its clients' next requests."""
 
 
 class OwnCa(Model):

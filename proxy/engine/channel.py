@@ -4,23 +4,27 @@ import asyncio
 import select
 import socket
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol, cast
+from typing import cast
 
 from keyhatch.proxy.engine.failures import log_fault
 from keyhatch.proxy.engine.inbox import PIECE, Inbox
-from keyhatch.proxy.engine.tls import Tls, TlsFailed
+from keyhatch.proxy.engine.tls import H2, Tls, TlsFailed
 
 _LINGER_SECONDS = 30
+_CLOSED_EARLY = "the connection closed during the TLS handshake"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
-class Receiver(Protocol):
+class Receiver(ABC):
+    @abstractmethod
     def received(self, data: bytes) -> None:
         """With no data, it is a chance to go on with what has already come."""
 
+    @abstractmethod
     def ended(self, *, clean: bool) -> None:
         """No more will come. It is `clean` if the peer closed, and not if the connection broke."""
 
@@ -48,6 +52,10 @@ class Channel(asyncio.Protocol):
         self._linger: asyncio.TimerHandle | None = None
         self._paused = self._peer_done = self._lost = False
 
+    @property
+    def speaks_h2(self) -> bool:
+        return self.tls is not None and self.tls.conn.alpn == H2
+
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self.pause(False)
@@ -71,8 +79,8 @@ class Channel(asyncio.Protocol):
         self.tls = tls
         self._handshake = handshake = asyncio.get_running_loop().create_future()
         self.data_received(self.inbox.take_all())
-        if self._peer_done:
-            self._settle_handshake("the connection closed during the TLS handshake")
+        if self._peer_done or not self.open:
+            self._settle_handshake(_CLOSED_EARLY)
         await handshake
 
     def write(self, data: bytes) -> None:
@@ -211,12 +219,18 @@ class Channel(asyncio.Protocol):
     def _settle_handshake(self, failure: str | None) -> None:
         handshake, self._handshake = self._handshake, None
         if handshake and not handshake.done():
-            handshake.set_exception(TlsFailed(failure)) if failure else handshake.set_result(None)
+            if failure:
+                handshake.set_exception(TlsFailed(failure))
+            else:
+                handshake.set_result(None)
 
     def _finish(self, *, clean: bool) -> None:
         """Tell whoever reads or writes that no more will come."""
-        self._settle_handshake("the connection closed during the TLS handshake")
-        self.inbox.end() if clean else self.inbox.fail(ConnectionResetError())
+        self._settle_handshake(_CLOSED_EARLY)
+        if clean:
+            self.inbox.end()
+        else:
+            self.inbox.fail(ConnectionResetError())
         self.pulse()
         if receiver := self._receiver:
             self._receiver = None

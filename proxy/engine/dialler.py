@@ -13,7 +13,7 @@ from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.http1 import OriginHttp1
 from keyhatch.proxy.engine.http2 import OriginHttp2
 from keyhatch.proxy.engine.stream import OriginConnection
-from keyhatch.proxy.engine.tls import H2, OriginFacing
+from keyhatch.proxy.engine.tls import OriginFacing
 
 type Peer = tuple[str, int]
 
@@ -39,9 +39,9 @@ class Dialler:
         """Raises `TlsFailed`."""
         channel, peer = await self.open_raw(route)
         try:
-            await channel.start_tls(tls := self._tls.connect(route.host, protocols))
+            await channel.start_tls(self._tls.connect(route.host, protocols))
             connection: OriginHttp1 | OriginHttp2
-            if tls.conn.alpn == H2:
+            if channel.speaks_h2:
                 channel.attach(connection := OriginHttp2(channel, self._limits.header_size))
                 await connection.greeted()
             else:

@@ -190,7 +190,7 @@ class LiveExchange:
     def _release_origin(self) -> None:
         origin, self._origin = self._origin, None
         if origin:
-            origin.release()
+            self._session.origins.release(origin)
 
 
 def send_reply(stream: Stream[ResponseHead], reply: Reply, method: bytes = b"") -> None:

@@ -109,6 +109,15 @@ class Inbox:
             self._peeked = memoryview(data := bytes(gathered))
         return data
 
+    async def parse[T](self, parser: Callable[[bytes], T | None]) -> T:
+        """Peek until `parser` has enough, which it must limit. Raises `ValueError` if the end comes first."""
+        data = b""
+        while (parsed := parser(data)) is None:
+            if self.ended and len(data) == self.size:
+                raise ValueError("it ends too early")
+            data = await self.peek(len(data) + 1)
+        return parsed
+
     def _take(self, enough: int) -> bytes:
         """Whole pieces, until there are `enough` bytes."""
         count = size = 0

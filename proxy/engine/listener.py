@@ -14,6 +14,7 @@ from keyhatch.proxy.engine import failures
 from keyhatch.proxy.engine.census import Census
 from keyhatch.proxy.engine.dialler import Dialler
 from keyhatch.proxy.engine.session import Session, Shared
+from keyhatch.proxy.engine.spares import Spares
 from keyhatch.proxy.engine.tls import ClientFacing
 
 _BACKLOG = 4096
@@ -55,6 +56,7 @@ class Listener:
 
     def _sweep(self) -> None:
         now = time.monotonic()
+        self._shared.spares.sweep(now)
         for session in list(self._shared.sessions):
             try:
                 session.sweep(now)
@@ -74,9 +76,15 @@ class Listener:
 async def serve(settings: ProxySettings, authority: Authority, gate: Gate) -> AsyncIterator[Listener]:
     """Listen until the block ends, and then cut whatever is still open."""
     _raise_descriptor_limit()
-    limits = settings.limits
-    censuses = Census(limits.unauthenticated_connections), Census(limits.connections)
-    shared = Shared(settings, gate, ClientFacing(authority), Dialler(settings), *censuses)
+    shared = Shared(
+        settings,
+        gate,
+        ClientFacing(authority),
+        Dialler(settings),
+        Spares(settings.limits.idle_origin_connections),
+        strangers=Census(settings.limits.unauthenticated_connections),
+        everyone=Census(settings.limits.connections),
+    )
     listener = Listener(shared, await _bind(shared))
     clock = asyncio.create_task(listener.keep_time())
     try:

@@ -10,25 +10,22 @@ from keyhatch.addons.wire import RequestHead, Route
 from keyhatch.proxy.engine import failures
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.dialler import Dialler, Peer
+from keyhatch.proxy.engine.spares import Spares
 from keyhatch.proxy.engine.stream import OriginConnection, Stream
 from keyhatch.proxy.engine.tls import H1, H2, TlsFailed
 
-_MOST_IDLE = 16
-# Under the minute after which most servers and load balancers drop an idle connection.
-_KEEP_SECONDS = 50
 
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _Kept:
     connection: OriginConnection
     origin: tuple[str, str, int]
     peer: Peer
-    used_at: float = 0.0
 
 
 class Origins:
-    def __init__(self, dialler: Dialler, timeout: timedelta) -> None:
+    def __init__(self, dialler: Dialler, spares: Spares, timeout: timedelta) -> None:
         self._dialler = dialler
+        self._spares = spares
         self._timeout = timeout
         self._kept: list[_Kept] = []
         self._first_dial = asyncio.Lock()
@@ -44,8 +41,14 @@ class Origins:
                 kept = (
                     await self._dial_shared(origin, route) if h2 else await self._dial(origin, route, upgrade)
                 )
-        kept.used_at = 0.0
+        self._spares.remove(kept.connection)
         return kept.connection.open_stream(), kept.peer
+
+    def release(self, stream: Stream[RequestHead]) -> None:
+        stream.release()
+        for kept in self._kept:
+            if kept.connection is stream.connection and kept.connection.idle and kept.connection.channel.open:
+                self._spares.add(kept.connection)
 
     async def raw(self, route: Route) -> tuple[Channel, Peer]:
         async with self._in_time(route):
@@ -54,17 +57,13 @@ class Origins:
     def forget(self, connection: OriginConnection) -> None:
         self._kept = [kept for kept in self._kept if kept.connection is not connection]
 
-    def sweep(self, now: float) -> None:
-        for kept in self._kept:
-            kept.used_at = (kept.used_at or now) if kept.connection.idle else 0.0
-            if kept.used_at and now - kept.used_at > _KEEP_SECONDS:
-                kept.connection.channel.close(linger=False)
-        self._prune()
-
     def close(self) -> None:
         for kept in self._kept:
-            channel = kept.connection.channel
-            channel.close(linger=False) if kept.connection.idle else channel.abort()
+            self._spares.remove(kept.connection)
+            if kept.connection.idle:
+                kept.connection.channel.close(linger=False)
+            else:
+                kept.connection.channel.abort()
         self._kept.clear()
 
     def _find(self, origin: tuple[str, str, int], route: Route, upgrade: bool) -> _Kept | None:
@@ -97,15 +96,9 @@ class Origins:
             connection, peer = await self._dialler.open_https(route, protocols)
         else:
             connection, peer = await self._dialler.open_http(route)
-        self._prune()
+        self._kept = [kept for kept in self._kept if kept.connection.channel.open]
         self._kept.append(kept := _Kept(connection, origin, peer))
         return kept
-
-    def _prune(self) -> None:
-        idle = [kept.connection for kept in self._kept if kept.connection.idle]
-        for connection in idle[:-_MOST_IDLE]:
-            connection.channel.close(linger=False)
-        self._kept = [kept for kept in self._kept if kept.connection.channel.open]
 
     @asynccontextmanager
     async def _in_time(self, route: Route) -> AsyncIterator[None]:

@@ -5,31 +5,30 @@ import logging
 import time
 from collections.abc import Awaitable, Coroutine
 from dataclasses import dataclass, field
-from functools import cached_property
-from ipaddress import IPv6Address, ip_address
+from ipaddress import ip_address
 from typing import Any
 
 from keyhatch.addons.wire import Address, Gate, Reply, RequestHead, ResponseHead, Visit
 from keyhatch.config.refusal import Refused
 from keyhatch.config.settings.proxy import ProxySettings
-from keyhatch.proxy.engine import failures
+from keyhatch.proxy.engine import failures, opening
 from keyhatch.proxy.engine.census import Census
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.dialler import Dialler
 from keyhatch.proxy.engine.exchange import LiveExchange, send_reply
-from keyhatch.proxy.engine.heads import Arrival, Place
+from keyhatch.proxy.engine.heads import Arrival
 from keyhatch.proxy.engine.http1 import ClientHttp1
 from keyhatch.proxy.engine.http2 import ClientHttp2
 from keyhatch.proxy.engine.origins import Origins
-from keyhatch.proxy.engine.stream import Stream
-from keyhatch.proxy.engine.tls import H2, ClientFacing, TlsFailed
+from keyhatch.proxy.engine.spares import Spares
+from keyhatch.proxy.engine.stream import ClientConnection, Stream
+from keyhatch.proxy.engine.tls import ClientFacing, TlsFailed
 from keyhatch.proxy.engine.tunnel import LiveTunnel
 from keyhatch.proxy.engine.watch import Watch
-from keyhatch.proxy.proxy_protocol import parse_proxy_header
 
 log = logging.getLogger(__name__)
 
-_TLS_HANDSHAKE = b"\x16"
+_FIRST_REQUEST_SECONDS = 2
 _WELL = Reply(ResponseHead(200, ((b"Content-Type", b"text/plain"),)), b"ok\n")
 
 
@@ -41,6 +40,7 @@ class Shared:
     gate: Gate
     tls: ClientFacing
     dialler: Dialler
+    spares: Spares
     strangers: Census
     everyone: Census
     sessions: set["Session"] = field(default_factory=set)
@@ -52,20 +52,23 @@ class Session:
 
     def __init__(self, shared: Shared) -> None:
         self.limits = shared.settings.limits
-        self.origins = Origins(shared.dialler, self.limits.connect_timeout)
+        self.origins = Origins(shared.dialler, shared.spares, self.limits.connect_timeout)
         self.watches: set[Watch] = set()
         self.channel = Channel(self._made, self._lost)
         self._shared = shared
-        self._connection: ClientHttp1 | ClientHttp2 | None = None
+        self._connection: ClientConnection | None = None
         self._tasks: dict[asyncio.Task[Any], Stream[ResponseHead] | None] = {}
         self._opened_at = self._idle_since = time.monotonic()
-        self._begun_at: float | None = None
+        self._head_since: float | None = None
+        self._begun_visit: Visit | None = None
         self._served = self._gone = False
 
-    @cached_property
+    @property
     def _visit(self) -> Visit:
         """Made on first use, so that a health check never troubles the gate."""
-        return self._shared.gate.visit(self)
+        if self._begun_visit is None:
+            self._begun_visit = self._shared.gate.visit(self)
+        return self._begun_visit
 
     def authenticated(self) -> None:
         self._shared.strangers.discharge(self)
@@ -75,7 +78,7 @@ class Session:
         self._stop_work()
 
     def arrived(self, stream: Stream[ResponseHead], arrival: Arrival) -> None:
-        self._begun_at = None
+        self._head_since = None
         self._spawn(self._attend(stream, arrival), stream)
 
     def rejected(self, stream: Stream[ResponseHead] | None, refused: Refused) -> None:
@@ -101,40 +104,37 @@ class Session:
 
     def sweep(self, now: float) -> None:
         """Enforce the limits on time."""
-        self.origins.sweep(now)
         for watch in self.watches:
             if now - watch.active_at > self.limits.idle_timeout.total_seconds():
                 watch.fail(failures.idle_timeout(self.limits.idle_timeout))
         if self._connection and self.channel.open and not self._tasks:
             self._sweep_idle(self._connection, now)
 
-    def _sweep_idle(self, connection: ClientHttp1 | ClientHttp2, now: float) -> None:
-        self._begun_at = (self._begun_at or now) if connection.mid_message else None
-        stranger = self in self._shared.strangers
-        since = self._opened_at if stranger else self._begun_at
+    def _sweep_idle(self, connection: ClientConnection, now: float) -> None:
+        self._head_since = (self._head_since or now) if connection.mid_message else None
+        since = self._opened_at if self in self._shared.strangers else self._head_since
         overdue = since is not None and now - since > self.limits.header_timeout.total_seconds()
-        dismissed = self._shared.draining and self._served and connection.flushed and not self._begun_at
-        if overdue and self._begun_at:
+        if overdue and self._head_since:
             connection.turn_away(failures.header_timeout(self.limits.header_timeout))
-        elif overdue or dismissed or now - self._idle_since > self.limits.idle_timeout.total_seconds():
+        elif overdue or now - self._idle_since > self._patience(connection):
             self.channel.close(linger=self.channel.blocked)
+
+    def _patience(self, connection: ClientConnection) -> float:
+        """How long it may be idle. Even in a drain, a new tunnel gets its first request."""
+        if not self._shared.draining or self._head_since or not connection.flushed:
+            return self.limits.idle_timeout.total_seconds()
+        return 0 if self._served else _FIRST_REQUEST_SECONDS
 
     def _made(self, peer: str) -> None:
         self._shared.sessions.add(self)
-        self.source = _unmapped(ip_address(peer))
+        self.source = opening.unmapped(ip_address(peer))
         if any(self.source in network for network in self._shared.settings.proxy_protocol_from):
-            self._spawn(self._open_in_time(self._read_proxy_header()))
+            self._spawn(self._in_time(self._admit_through_balancer()))
         else:
             self._admit()
 
-    async def _read_proxy_header(self) -> None:
-        data = b""
-        while (header := parse_proxy_header(data)) is None:
-            if self.channel.inbox.ended and len(data) == self.channel.inbox.size:
-                raise EOFError
-            data = await self.channel.inbox.peek(len(data) + 1)
-        self.channel.detach(self.channel.inbox.take_all()[header.size :])
-        self.source = _unmapped(header.source or self.source)
+    async def _admit_through_balancer(self) -> None:
+        self.source = await opening.read_source(self.channel, self.source)
         self._admit()
 
     def _admit(self) -> None:
@@ -149,32 +149,27 @@ class Session:
         self.channel.may_linger = False
         connection.turn_away(failures.too_many_connections(full))
 
-    def _speak(self, connection: ClientHttp1 | ClientHttp2) -> None:
+    def _speak(self, connection: ClientConnection) -> None:
         self._connection = connection
         self._served = False
         self.channel.attach(connection)
         if self._shared.draining and not connection.multiplexed:
             connection.wind_down()
 
-    def _open_inside(self, head: RequestHead) -> None:
+    def _open_inside(self, connect: RequestHead) -> None:
         self._connection = None
-        self._spawn(self._open_in_time(self._sniff(head.host, head.port)))
+        self._spawn(self._in_time(self._enter(connect)))
 
-    async def _sniff(self, host: str, port: int) -> None:
-        """TLS or HTTP/1, and nothing else: what is neither fails to parse."""
-        channel, limit = self.channel, self.limits.header_size
-        if not (await channel.inbox.peek(1)).startswith(_TLS_HANDSHAKE):
-            self._speak(ClientHttp1(channel, self, Place("http", host, port), limit))
-            return
-        await channel.start_tls(tls := self._shared.tls.accept(host))
-        place = Place("https", host, port, tls.server_name)
-        self._speak((ClientHttp2 if tls.conn.alpn == H2 else ClientHttp1)(channel, self, place, limit))
+    async def _enter(self, connect: RequestHead) -> None:
+        place = await opening.enter_tunnel(self.channel, connect, self._shared.tls)
+        kind = ClientHttp2 if self.channel.speaks_h2 else ClientHttp1
+        self._speak(kind(self.channel, self, place, self.limits.header_size))
 
-    async def _open_in_time(self, opening: Awaitable[None]) -> None:
+    async def _in_time(self, step: Awaitable[None]) -> None:
         try:
             async with asyncio.timeout(self.limits.header_timeout.total_seconds()):
-                await opening
-        except (OSError, EOFError, ValueError, TlsFailed) as failure:
+                await step
+        except (OSError, ValueError, TlsFailed) as failure:
             if isinstance(failure, TlsFailed) and failure.distrusted:
                 log.info("A client at %s does not trust the proxy's CA", self.source)
             self.cut()
@@ -233,12 +228,9 @@ class Session:
             self._shared.sessions.remove(self)
             self.origins.close()
             self._connection = None
-            if visit := self.__dict__.pop("_visit", None):
-                try:
+            visit, self._begun_visit = self._begun_visit, None
+            try:
+                if visit:
                     visit.closed()
-                except Exception as error:
-                    failures.log_fault(error)
-
-
-def _unmapped(address: Address) -> Address:
-    return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
+            except Exception as error:
+                failures.log_fault(error)

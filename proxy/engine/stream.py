@@ -1,11 +1,11 @@
 """One message out and one message in, whatever the version of HTTP."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Protocol
 
 from keyhatch.addons.wire import Headers, RequestHead, ResponseHead
 from keyhatch.config.refusal import Refused
-from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.channel import Channel, Receiver
 from keyhatch.proxy.engine.heads import Arrival, check_fields
 from keyhatch.proxy.engine.inbox import Inbox
 
@@ -81,7 +81,7 @@ class Stream[Head]:
             self._left -= len(data)
 
 
-class Connection[Head](ABC):
+class Connection[Head](Receiver):
     """HTTP on a channel. `Head` is the kind that it sends."""
 
     channel: Channel

@@ -20,7 +20,10 @@ from keyhatch.proxy.ca_files import read_certificates
 from keyhatch.proxy.engine.layers import new_context
 
 H1, H2 = b"http/1.1", b"h2"
+_OPENSSL = cast(Any, SSL)._lib  # for the few calls that pyOpenSSL does not wrap
 _RECORD = 2**14
+# The post-quantum exchange, which origins are offered, would add 8 KB to each tunnel for a local hop.
+_LOCAL_GROUPS = b"X25519:P-256:P-384"
 _CIPHERS = b"ECDHE+AESGCM:ECDHE+CHACHA20"  # for TLS 1.2; those of TLS 1.3 are all sound
 _OLDER_CIPHERS = b":DHE+AESGCM:ECDHE+AES:RSA+AESGCM:!aNULL"  # which some origins still need
 
@@ -102,6 +105,7 @@ class Tls(TLSLayer):
         self.established, error = yield from self.receive_handshake_data(data)
         if error:
             raise TlsFailed(error)
+        self.conn.certificate_list = []
 
     def _output(self, expected: int) -> bytes:
         """All that OpenSSL has to send. A short read shows that it is all, which saves an exception."""
@@ -132,6 +136,7 @@ class ClientFacing:
 
     def _new_context(self) -> SSL.Context:
         context = _context(SSL.TLS_SERVER_METHOD, _CIPHERS)
+        _OPENSSL.SSL_CTX_set1_curves_list(cast(Any, context)._context, _LOCAL_GROUPS)
         context.use_privatekey(self._authority.leaf_key)
         context.set_tlsext_servername_callback(self._present_leaf)
         context.set_alpn_select_callback(_choose_protocol)
@@ -187,19 +192,18 @@ def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> Any:
 
 
 def _expect_name(connection: SSL.Connection, host: str) -> None:
-    """Have OpenSSL check the name during the handshake. pyOpenSSL has no public call for it."""
-    openssl = cast(Any, SSL)._lib
-    checks = openssl.SSL_get0_param(cast(Any, connection)._ssl)
-    openssl.X509_VERIFY_PARAM_set_hostflags(
-        checks, openssl.X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS | openssl.X509_CHECK_FLAG_NEVER_CHECK_SUBJECT
+    """Have OpenSSL check the name during the handshake."""
+    checks = _OPENSSL.SSL_get0_param(cast(Any, connection)._ssl)
+    _OPENSSL.X509_VERIFY_PARAM_set_hostflags(
+        checks, _OPENSSL.X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS | _OPENSSL.X509_CHECK_FLAG_NEVER_CHECK_SUBJECT
     )
     try:
         address = ip_address(host).packed
     except ValueError:
         name = host.encode("ascii")
         connection.set_tlsext_host_name(name)
-        accepted = name and openssl.X509_VERIFY_PARAM_set1_host(checks, name, len(name))
+        accepted = name and _OPENSSL.X509_VERIFY_PARAM_set1_host(checks, name, len(name))
     else:
-        accepted = openssl.X509_VERIFY_PARAM_set1_ip(checks, address, len(address))
+        accepted = _OPENSSL.X509_VERIFY_PARAM_set1_ip(checks, address, len(address))
     if accepted != 1:
         raise TlsFailed("its name cannot be checked")

@@ -73,7 +73,7 @@ class LiveTunnel:
         timeout = self._session.limits.header_timeout
         try:
             async with asyncio.timeout(timeout.total_seconds()):
-                names = await _server_names(inbox)
+                names = await inbox.parse(_server_names)
             # TLS has no name for an address (RFC 6066 section 3).
             agreed = [normalise_host(name) for name in names] == ([] if is_address(host) else [host])
         except TimeoutError:
@@ -84,14 +84,13 @@ class LiveTunnel:
             raise failures.wrong_server_name(host)
 
 
-async def _server_names(inbox: Inbox) -> list[str]:
+def _server_names(data: bytes) -> list[str] | None:
     """Every name in the ClientHello, since an origin might not read the first. Raises `ValueError`."""
-    data = b""
-    while (hello := parse_client_hello(data)) is None:
-        if len(data) > _LONGEST_HELLO or (inbox.ended and len(data) == inbox.size):
-            raise ValueError("no ClientHello")
-        data = await inbox.peek(len(data) + 1)
-    return [hello.sni or "" for kind, _ in hello.extensions if kind == _SERVER_NAME]
+    if hello := parse_client_hello(data):
+        return [hello.sni or "" for kind, _ in hello.extensions if kind == _SERVER_NAME]
+    if len(data) > _LONGEST_HELLO:
+        raise ValueError("the ClientHello is too long")
+    return None
 
 
 async def _copy(source: Channel, sink: Channel, meter: Meter, watch: Watch, *, outbound: bool) -> None:

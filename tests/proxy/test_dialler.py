@@ -173,3 +173,14 @@ def test_a_corporate_proxys_refusal_is_reported_without_its_words(corporate, sta
 def test_a_file_that_cannot_be_read_stops_the_start(engine_with, tmp_path):
     with pytest.raises(Problem, match=r"password_file .*missing: No such file"):
         engine_with(upstream_proxy={"address": "127.0.0.1:1", "username": "me", "password_file": "missing"})
+
+
+def test_the_origin_connection_that_has_been_idle_longest_is_closed_first(engine_with, at):
+    engine = engine_with(limits={"idle_origin_connections": 2})
+    origin = at(Origin(), on=engine)
+    with engine.tunnel() as first, engine.tunnel() as second, engine.tunnel() as third:
+        counts = [
+            wire.send(GET).response() and origin.connections
+            for wire in (first, second, first, third, first, second)
+        ]
+    assert counts == [1, 2, 2, 3, 3, 4]

@@ -1,0 +1,117 @@
+"""HTTP/1 towards a sandbox."""
+
+from mitmproxy.net.http import status_codes
+from mitmproxy.proxy.layers.http import _events as parts
+from mitmproxy.proxy.layers.http._base import HttpEvent
+from mitmproxy.proxy.layers.http._http1 import Http1Server
+
+from keyhatch.addons.wire import Headers, ResponseHead
+from keyhatch.config.refusal import Refused
+from keyhatch.proxy.engine import failures, heads
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.failures import Malformed
+from keyhatch.proxy.engine.http1.common import CHUNKED, Http1, MendedLayer, closes, field_block
+from keyhatch.proxy.engine.inbox import Inbox
+from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.stream import ClientConnection, Host, Stream
+
+_CLOSE = ((b"Connection", b"close"),)
+
+
+class _ServerLayer(MendedLayer, Http1Server):
+    pass
+
+
+class ClientHttp1(Http1[ResponseHead], ClientConnection):
+    def __init__(self, channel: Channel, host: Host, place: heads.Place | None, limit: int) -> None:
+        super().__init__(channel, _ServerLayer(new_context()), limit)
+        self._host = host
+        self._place = place
+        self._arrival: heads.Arrival | None = None
+        self._ancient = self._owes_continue = False
+
+    @property
+    def mid_message(self) -> bool:
+        return bool(self._layer.buf) or self._layer.state == self._layer.read_body
+
+    def inform(self, stream: Stream[ResponseHead], head: ResponseHead) -> None:
+        self._owes_continue &= head.status != 100
+        if not self._ancient:
+            self.channel.write(self._head(head, head.headers))
+
+    def switch(self, head: ResponseHead) -> Channel:
+        """Accept a CONNECT or an upgrade."""
+        self.channel.write(self._head(head, head.headers))
+        return self.hand_over()
+
+    def release(self, stream: Stream[ResponseHead], *, whole: bool) -> None:
+        stream.inbox.discard()
+        if stream is not self._stream:
+            return
+        self._stream = None
+        if not whole:
+            self.channel.abort()
+        elif self._closing:
+            self.channel.close()
+        elif self._layer.buf:
+            self.channel.redeliver()
+
+    def wind_down(self) -> None:
+        self._closing = True
+
+    def turn_away(self, refused: Refused) -> None:
+        self._closing = True
+        self._layer.state = self._layer.wait
+        if self._stream and not self._arrival:
+            self._stream.inbox.fail(refused)
+        elif self._stream or self._layer.inbox is None:
+            self._arrival = None
+            self._stream = Stream(self, Inbox(self.regulate))
+            self._host.rejected(self._stream, refused)
+        else:
+            self.channel.close()  # it is the rest of a request that has had its answer
+
+    def ended(self, *, clean: bool) -> None:
+        self._host.left()
+
+    def _read(self) -> None:
+        between = self._stream is None and self._layer.state != self._layer.read_body
+        if between:
+            self._layer.restart()
+        try:
+            # A client that pipelines requests and reads no responses must wait.
+            if not (between and self.channel.blocked):
+                self._parse()
+        except Malformed as fault:
+            self.turn_away(failures.bad_request(fault))
+        self.regulate()
+        if self._stream and (arrival := self._arrival):
+            self._arrival = None
+            self._host.arrived(self._stream, arrival)
+        elif self._stream is None and self._layer.buf and self._layer.state == self._layer.wait:
+            self.channel.redeliver()
+
+    def _take_head(self, event: HttpEvent) -> None:
+        assert isinstance(event, parts.RequestHeaders)
+        request = event.request
+        self._ancient = request.data.http_version != b"HTTP/1.1"
+        self._closing |= closes(request)
+        if request.data.http_version == b"HTTP/2.0":
+            raise Malformed("HTTP/2 needs TLS")
+        self._arrival = heads.read_request(
+            request, self._place, has_body=not event.end_stream, limit=self._layer.limit
+        )
+        self._owes_continue = self._arrival.expects_continue
+        self._layer.inbox = Inbox(self.regulate)
+        self._stream = Stream(self, self._layer.inbox)
+
+    def _assemble(self, head: ResponseHead, length: int | None) -> bytes:
+        self._chunked = length is None and not self._ancient
+        # With no 100 sent, there is no telling whether a body or the next request will follow.
+        self._closing |= self._owes_continue and self._layer.state != self._layer.wait
+        framing = (CHUNKED if self._chunked else ()) + (_CLOSE if self._closing else ())
+        return self._head(head, head.headers + framing)
+
+    def _head(self, head: ResponseHead, fields: Headers) -> bytes:
+        reason = head.reason or status_codes.RESPONSES.get(head.status, "").encode()
+        return b"HTTP/1.1 %d %s\r\n%s" % (head.status, reason, field_block(fields))

@@ -1,0 +1,130 @@
+"""What the two sides of HTTP/1 share: reading a message, and framing a body."""
+
+from abc import abstractmethod
+
+import h11
+from h11._receivebuffer import ReceiveBuffer
+from mitmproxy import http
+from mitmproxy.proxy import events
+from mitmproxy.proxy.layer import CommandGenerator
+from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
+from mitmproxy.proxy.layers.http._http1 import Http1Connection
+
+from keyhatch.addons.wire import Headers, header
+from keyhatch.proxy.engine import heads
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.failures import HeadTooLarge, Malformed
+from keyhatch.proxy.engine.inbox import PIECE, Inbox
+from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.stream import Connection, Stream
+
+CHUNKED = ((b"Transfer-Encoding", b"chunked"),)
+_MORE = events.DataReceived(new_context().client, b"")
+
+
+class _Buffer(ReceiveBuffer):
+    def maybe_extract_at_most(self, count: int) -> bytearray | None:
+        """Nearly all of a large body is taken as it came, and need not be copied."""
+        if count < len(self._data):
+            return super().maybe_extract_at_most(count)
+        data, self._data = self._data, bytearray()
+        self._extract(0)
+        return data or None
+
+
+class MendedLayer(Http1Connection):
+    """mitmproxy's layer crashes on trailers, takes a 1xx for the response, and runs ahead of the gate."""
+
+    inbox: Inbox | None = None
+    """Where the body goes. A 1xx has none."""
+    limit: int
+
+    def read_body(self, event: events.Event) -> CommandGenerator[None]:
+        yield from ()
+        if self.inbox is None:
+            self.state = self.read_headers
+            return
+        try:
+            part = self.body_reader(self.buf) if event is _MORE else self.body_reader.read_eof()
+            while isinstance(part, h11.Data):
+                self.inbox.put(part.data)
+                part = self.body_reader(self.buf)
+        except h11.ProtocolError:
+            raise Malformed("its body is cut short, or not framed as it says") from None
+        if part is not None:
+            if part.headers:
+                self.inbox.trailers = heads.read_trailers(tuple(part.headers.raw_items()), self.limit)
+            self.inbox.end()
+            self.state = self.wait
+
+    def restart(self) -> None:
+        self.request = self.response = self.inbox = None
+        self.state = self.read_headers
+
+
+class Http1[Head](Connection[Head]):
+    multiplexed = False
+
+    def __init__(self, channel: Channel, layer: MendedLayer, limit: int) -> None:
+        self.channel = channel
+        self._layer = layer
+        self._stream: Stream[Head] | None = None
+        self._chunked = self._closing = False
+        layer.limit, layer.buf, layer.stream_id = limit, _Buffer(), 1
+        layer.context.layers.clear()
+        layer.restart()
+
+    def received(self, data: bytes) -> None:
+        self._layer.buf += data
+        self._read()
+
+    def regulate(self, _taken: int = 0) -> None:
+        backlog = self._stream.inbox.backlog if self._stream and not self._stream.inbox.ended else 0
+        self.channel.pause(backlog >= PIECE or len(self._layer.buf) > self._layer.limit)
+
+    def send(self, stream: Stream[Head], head: Head | None, data: bytes, trailers: Headers | None) -> None:
+        pieces = [] if head is None else [self._assemble(head, stream.length)]
+        if not self._chunked:
+            pieces.append(data)
+        elif data:
+            pieces += b"%x\r\n" % len(data), data, b"\r\n"
+        if self._chunked and trailers is not None:
+            pieces += b"0\r\n", field_block(trailers)
+        self.channel.write(b"".join(pieces))
+
+    def hand_over(self) -> Channel:
+        """Stop speaking HTTP, after a CONNECT or an upgrade."""
+        self._stream = None
+        self.channel.detach(bytes(self._layer.buf))
+        return self.channel
+
+    def _parse(self) -> None:
+        """Read as far as the end of one message. Raises `Malformed`."""
+        layer, left = self._layer, -1
+        while layer.state != layer.wait and 0 < len(layer.buf) != left:
+            left = len(layer.buf)
+            for command in layer.state(_MORE):
+                # Whatever else the layer asks for is its way of failing: an HTML page, a log line, a close.
+                if not isinstance(command, ReceiveHttp):
+                    raise Malformed("it is not valid HTTP/1.1")
+                self._take_head(command.event)
+        if layer.state != layer.wait and len(layer.buf) > layer.limit:
+            raise HeadTooLarge(layer.limit)
+
+    @abstractmethod
+    def _read(self) -> None: ...
+
+    @abstractmethod
+    def _take_head(self, event: HttpEvent) -> None: ...
+
+    @abstractmethod
+    def _assemble(self, head: Head, length: int | None) -> bytes: ...
+
+
+def field_block(fields: Headers) -> bytes:
+    return b"".join([b"%s: %s\r\n" % field for field in fields]) + b"\r\n"
+
+
+def closes(message: http.Message) -> bool:
+    options = header(message.data.headers.fields, b"connection") or b""
+    return message.data.http_version != b"HTTP/1.1" or b"close" in options.lower()

@@ -1,0 +1,116 @@
+"""HTTP/1 towards an origin, or a corporate proxy."""
+
+from contextlib import suppress
+
+from mitmproxy import http
+from mitmproxy.proxy import events
+from mitmproxy.proxy.layers.http import _events as parts
+from mitmproxy.proxy.layers.http._base import HttpEvent
+from mitmproxy.proxy.layers.http._http1 import Http1Client
+
+from keyhatch.addons.wire import Headers, RequestHead, header, without
+from keyhatch.config.names import authority
+from keyhatch.proxy.engine import failures, heads
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.failures import Malformed
+from keyhatch.proxy.engine.http1.common import CHUNKED, Http1, MendedLayer, closes, field_block
+from keyhatch.proxy.engine.inbox import Inbox
+from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.stream import OriginConnection, Stream
+
+_COOKIE = frozenset((b"cookie",))
+# Of a request, the layer needs only the method, to know whether the response can have a body.
+_ASKED = {name.encode(): http.Request.make(name, "http://any/") for name in ("GET", "HEAD", "CONNECT")}
+
+
+class _ClientLayer(MendedLayer, Http1Client):
+    pass
+
+
+class OriginHttp1(Http1[RequestHead], OriginConnection):
+    def __init__(self, channel: Channel, limit: int, to_proxy: Headers | None = None) -> None:
+        """`to_proxy` is given if the peer is a corporate proxy: the fields that are meant for it."""
+        super().__init__(channel, _ClientLayer(new_context()), limit)
+        self._to_proxy = to_proxy
+        self._heard = False
+
+    @property
+    def has_room(self) -> bool:
+        return self._stream is None and self.channel.open
+
+    @property
+    def idle(self) -> bool:
+        return self._stream is None
+
+    def open_stream(self) -> Stream[RequestHead]:
+        self.requests += 1
+        self._heard = False
+        self._stream = Stream(self, Inbox(self.regulate))
+        return self._stream
+
+    def release(self, stream: Stream[RequestHead], *, whole: bool) -> None:
+        if stream is not self._stream:
+            return
+        self._stream = None
+        if not (whole and stream.inbox.ended) or self._layer.buf:
+            self.channel.abort()
+        elif self._closing:
+            self.channel.close(linger=False)
+        else:
+            self._layer.restart()
+            self.regulate()
+
+    def ended(self, *, clean: bool) -> None:
+        self._closing = True
+        if stream := self._stream:
+            if clean and self._layer.state == self._layer.read_body:
+                with suppress(Malformed):
+                    list(self._layer.state(events.ConnectionClosed(self._layer.conn)))
+            unanswered = failures.Unanswered(unread=not stream.begun)
+            stream.inbox.fail(failures.broke_off() if self._heard else unanswered)
+        if self._stream is None or self._stream.done:
+            self.channel.close(linger=False)
+
+    def _read(self) -> None:
+        self._heard |= bool(self._layer.buf)
+        try:
+            self._parse()
+        except Malformed as fault:
+            if self._stream:
+                self._stream.inbox.fail(failures.bad_response(fault))
+            self.channel.abort()
+        self.regulate()
+
+    def _take_head(self, event: HttpEvent) -> None:
+        assert isinstance(event, parts.ResponseHeaders)
+        assert self._stream
+        head = heads.read_response(event.response, self._layer.limit)
+        if event.response.data.http_version == b"HTTP/2.0":
+            raise Malformed("it is not valid HTTP/1.1")
+        if head.status == 407 and self._to_proxy is not None:
+            raise Malformed("the corporate proxy asks for other credentials")
+        self._stream.inbox.put_head(head)
+        if head.status >= 200 or head.status == 101:
+            self._closing |= closes(event.response)
+            self._layer.inbox = self._stream.inbox
+
+    def _assemble(self, head: RequestHead, length: int | None) -> bytes:
+        self._chunked = length is None
+        fields = _one_cookie(head.headers) + (CHUNKED if self._chunked else ()) + (self._to_proxy or ())
+        if header(fields, b"host") is None:
+            fields = ((b"Host", heads.host_of(head)), *fields)
+        self._layer.request = _ASKED.get(head.method, _ASKED[b"GET"])
+        return b"%s %s HTTP/1.1\r\n%s" % (head.method, self._target(head), field_block(fields))
+
+    def _target(self, head: RequestHead) -> bytes:
+        if self._to_proxy is None:
+            return head.target
+        if head.method == b"CONNECT":
+            return authority(head.host, head.port).encode()
+        return b"http://%s%s" % (authority(head.host, head.port, 80).encode(), head.target)
+
+
+def _one_cookie(fields: Headers) -> Headers:
+    """HTTP/2 may split Cookie into many fields, and HTTP/1 may not (RFC 9113 section 8.2.3)."""
+    crumbs = [value for name, value in fields if name == b"cookie"]
+    return fields if len(crumbs) < 2 else (*without(fields, _COOKIE), (b"cookie", b"; ".join(crumbs)))

@@ -1,0 +1,126 @@
+"""HTTP/2 towards an origin."""
+
+import h2.config
+import h2.connection
+import h2.events
+from h2.errors import ErrorCodes
+from mitmproxy import http
+from mitmproxy.proxy.layers.http import _events as parts
+from mitmproxy.proxy.layers.http._base import HttpEvent
+from mitmproxy.proxy.layers.http._http2 import (
+    Http2Client,
+    StreamState,
+    parse_h2_response_headers,
+)
+
+from keyhatch.addons.wire import RequestHead, header
+from keyhatch.config.refusal import Refused
+from keyhatch.proxy.engine import failures, heads
+from keyhatch.proxy.engine.channel import Channel
+from keyhatch.proxy.engine.failures import Malformed
+from keyhatch.proxy.engine.http2.common import Http2, MendedLayer, Retiring, lower_case
+from keyhatch.proxy.engine.inbox import Inbox
+from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.stream import OriginConnection, Stream
+
+_LAST_STREAM_ID = 2**31 - 1
+
+
+class _ClientLayer(MendedLayer, Http2Client):
+    pass
+
+
+class OriginHttp2(Http2[RequestHead], OriginConnection):
+    def __init__(self, channel: Channel, limit: int) -> None:
+        layer = _ClientLayer(new_context())
+        # Its `_handle_event` keeps a table of stream ids that only grows.
+        super().__init__(channel, layer, layer._handle_event2, limit)
+        self._client_layer = layer
+        self._lent = 0
+        self._retiring = False
+
+    @property
+    def has_room(self) -> bool:
+        most = self._h2.remote_settings.max_concurrent_streams
+        return self.channel.open and not self._retiring and self._lent < most
+
+    @property
+    def idle(self) -> bool:
+        return not self._lent
+
+    async def greeted(self) -> None:
+        """Wait for the origin's settings, which say how many streams it takes."""
+        while self.channel.open and self._client_layer.provisional_max_concurrency:
+            await self.channel.moved.wait()
+
+    def open_stream(self) -> Stream[RequestHead]:
+        self.requests += 1
+        self._lent += 1
+        self._retiring |= self.requests > _LAST_STREAM_ID // 4
+        # Ids must rise in the order in which heads leave, so the stream gets its own only then.
+        stream = Stream(self, Inbox(lambda size: self._taken(stream.id, size)))
+        return stream
+
+    def release(self, stream: Stream[RequestHead], *, whole: bool) -> None:
+        self._lent -= 1
+        self._forget(stream, ErrorCodes.CANCEL)
+        if self._retiring and self.idle:
+            self.channel.close(linger=False)
+
+    def ended(self, *, clean: bool) -> None:
+        for stream in self._streams.values():
+            heard = self._layer.streams.get(stream.id) is StreamState.HEADERS_RECEIVED
+            stream.inbox.fail(failures.broke_off() if heard else failures.Unanswered(unread=False))
+        self.channel.close(linger=False)
+
+    def _send_head(self, stream: Stream[RequestHead], head: RequestHead, *, end: bool) -> bool:
+        if self._retiring or not self.channel.open:
+            stream.inbox.fail(failures.Unanswered(unread=True))
+            return False
+        stream.id = self._h2.get_next_available_stream_id()
+        stream.inbox.due = 0 if head.method == b"HEAD" else None
+        self._streams[stream.id] = stream
+        self._layer.streams[stream.id] = StreamState.EXPECTING_HEADERS
+        fields = [
+            (b":method", head.method),
+            (b":scheme", head.scheme.encode()),
+            (b":authority", header(head.headers, b"host") or heads.host_of(head)),
+            (b":path", head.target),
+            *(field for field in lower_case(head.headers) if field[0] != b"host"),
+        ]
+        self._h2.send_headers(stream.id, fields, end)
+        return True
+
+    def _take_head(self, event: HttpEvent, stream: Stream[RequestHead] | None) -> None:
+        assert isinstance(event, parts.ResponseHeaders)
+        if stream:
+            stream.inbox.put_head(head := heads.read_response(event.response, self._limit))
+            if stream.inbox.due is None and head.status >= 200 and head.status not in (204, 304):
+                stream.inbox.due = heads.content_length(head.headers)
+
+    def _take_passed(self, event: h2.events.Event) -> None:
+        if isinstance(event, h2.events.InformationalResponseReceived):
+            status, fields = parse_h2_response_headers(event.headers)
+            response = http.Response(b"HTTP/2.0", status, b"", fields, None, None, 0, None)
+            self._take(parts.ResponseHeaders(event.stream_id, response))
+        elif isinstance(event, Retiring):
+            self._retiring = True
+            for stream in self._streams.values():
+                if stream.id > event.last_stream_id:
+                    stream.inbox.fail(failures.Unanswered(unread=True))
+        else:
+            super()._take_passed(event)
+
+    def _was_reset(self, stream: Stream[RequestHead], code: int) -> None:
+        if code == ErrorCodes.REFUSED_STREAM:
+            stream.inbox.fail(failures.Unanswered(unread=True))
+        else:
+            stream.inbox.fail(failures.origin_failed("reset the stream"))
+
+    def _broken(self, fault: Malformed) -> None:
+        for stream in self._streams.values():
+            stream.inbox.fail(failures.bad_response(fault))
+        self.channel.abort()
+
+    def _refusal(self, fault: Malformed) -> Refused:
+        return failures.bad_response(fault)
