@@ -24,7 +24,7 @@ class ProxyLimits(Model):
     """From one address to one worker."""
     connections: PositiveInt = 4096
     """From one address to one worker."""
-    idle_origin_connections: PositiveInt = 256
+    idle_origin_connections: PositiveInt = 128
     """That one worker keeps for its clients' next requests."""
 
 

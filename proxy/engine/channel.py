@@ -14,6 +14,8 @@ from keyhatch.proxy.engine.inbox import PIECE, Inbox
 from keyhatch.proxy.engine.tls import H2, Tls, TlsFailed
 
 _LINGER_SECONDS = 30
+_SHRINK_SECONDS = 1
+_SMALL = 4096
 _CLOSED_EARLY = "the connection closed during the TLS handshake"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
@@ -50,7 +52,7 @@ class Channel(asyncio.Protocol):
         self._receiver: Receiver | None = None
         self._handshake: asyncio.Future[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
-        self._paused = self._peer_done = self._lost = False
+        self._paused = self._peer_done = self._lost = self._swollen = False
 
     @property
     def speaks_h2(self) -> bool:
@@ -85,6 +87,7 @@ class Channel(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         if data and self.open:
+            self._note_size(data)
             self._send(self.tls.encrypt(data) if self.tls else data)
 
     async def drained(self) -> None:
@@ -190,6 +193,7 @@ class Channel(asyncio.Protocol):
             self.abort()
 
     def _receive(self, data: bytes) -> None:
+        self._note_size(data)
         if tls := self.tls:
             data = tls.decrypt(data) if tls.established else self._shake_hands(tls, data)
         if data and self._receiver:
@@ -205,8 +209,20 @@ class Channel(asyncio.Protocol):
         if not tls.established:
             return b""
         plaintext = tls.decrypt(b"")
+        tls.shrink()
         self._settle_handshake(None)
         return plaintext
+
+    def _note_size(self, data: bytes) -> None:
+        """An idle connection must not keep the buffers that a large body needed."""
+        if len(data) > _SMALL and self.tls and not self._swollen:
+            self._swollen = True
+            asyncio.get_running_loop().call_later(_SHRINK_SECONDS, self._shrink)
+
+    def _shrink(self) -> None:
+        self._swollen = False
+        if self.tls and self.tls.established:
+            self.tls.shrink()
 
     def _nudge(self, nothing: bytes) -> None:
         if self._receiver:

@@ -21,6 +21,7 @@ from keyhatch.proxy.engine.layers import new_context
 
 H1, H2 = b"http/1.1", b"h2"
 _OPENSSL = cast(Any, SSL)._lib  # for the few calls that pyOpenSSL does not wrap
+_POINTER = cast(Any, SSL)._ffi.new("char **")
 _RECORD = 2**14
 # The post-quantum exchange, which origins are offered, would add 8 KB to each tunnel for a local hop.
 _LOCAL_GROUPS = b"X25519:P-256:P-384"
@@ -89,6 +90,15 @@ class Tls(TLSLayer):
     def encrypt(self, data: bytes) -> bytes:
         self.tls.sendall(data)
         return self._output(len(data))
+
+    def shrink(self) -> None:
+        """Replace OpenSSL's two buffers, which stay as large as the largest piece that has passed."""
+        connection = cast(Any, self.tls)
+        old = connection._into_ssl, connection._from_ssl
+        if not any(_OPENSSL.BIO_get_mem_data(each, _POINTER) for each in old):
+            new = [_OPENSSL.BIO_new(_OPENSSL.BIO_s_mem()) for _ in old]
+            _OPENSSL.SSL_set_bio(connection._ssl, *new)  # it frees the old ones
+            connection._into_ssl, connection._from_ssl = new
 
     def farewell(self) -> bytes:
         """The alert that tells a clean end from a cut."""

@@ -53,7 +53,7 @@ def main():
 
         report_delay(events, origins[2].port, pki)
         print(f"A worker's RSS is {worker.memory_info().rss / MB:.0f} MB at rest. Its peak, with")
-        with peak(worker, f"{tunnels:,} idle tunnels, each with its origin"):
+        with peak(worker, f"{tunnels:,} idle tunnels that have each been used"):
             stack.enter_context(idle_tunnels(h1, tunnels))
         with peak(worker, f"those, and {size // MB:,} MB to a slow reader and to a slow origin on HTTP/1.1"):
             transfer_http1(h1, origins[0], size)

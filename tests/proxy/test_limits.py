@@ -1,6 +1,7 @@
 """Every buffer and every wait has a limit."""
 
 import asyncio
+import os
 import socket
 import threading
 import time
@@ -9,6 +10,7 @@ from itertools import repeat
 import pytest
 
 from keyhatch.addons.wire import Reply, ResponseHead
+from keyhatch.proxy.engine import channel
 from tests.harness.engine import Engine
 from tests.harness.http2 import H2Origin
 from tests.harness.origin import Answer, Origin
@@ -213,3 +215,13 @@ def test_tunnels_that_are_closed_from_one_side_are_reaped(engine, at):
     eventually(lambda: len(origin.results) == len(engine.gate.closed) == 50)
     for wire in wires:
         wire.sock.close()
+
+
+def test_a_connection_works_on_after_its_tls_buffers_are_given_back(engine, at, monkeypatch):
+    monkeypatch.setattr(channel, "_SHRINK_SECONDS", 0)
+    body = os.urandom(5_000_000)
+    at(Origin(lambda request: Answer(request.body)))
+    with engine.client() as client:
+        assert [client.post("https://api.test/", content=body).content == body for _ in range(2)] == [
+            True
+        ] * 2
