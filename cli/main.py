@@ -5,7 +5,7 @@ from importlib import import_module
 
 import typer
 
-from keyhatch.cli.output import warn
+from keyhatch.cli.output import say, warn
 from keyhatch.config.problem import Problem
 
 # Each is a module of this package with a Typer `app`.
@@ -31,12 +31,14 @@ COMMANDS = {
 
 
 def main() -> None:
-    # httpx would import its own command line, a tenth of a second that it skips on an ImportError.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     name = sys.argv[1] if len(sys.argv) > 1 else None
     try:
         if name in COMMANDS:
             import_module(f"keyhatch.cli.{name}").app(sys.argv[2:], prog_name=f"keyhatch {name}")
+        elif name == "--version":
+            from importlib.metadata import version
+
+            say(f"keyhatch {version('keyhatch')}")
         else:
             _overview()(prog_name="keyhatch")
     except Problem as problem:
@@ -47,7 +49,9 @@ def main() -> None:
 def _overview() -> typer.Typer:
     """The commands by name alone, for `--help` and for suggestions after a typo."""
     app = typer.Typer(
-        help="The only way out of an AI agent's sandbox.", no_args_is_help=True, add_completion=False
+        help="The only way out of an AI agent's sandbox. --version says which release this is.",
+        no_args_is_help=True,
+        add_completion=False,
     )
     for name, summary in COMMANDS.items():
         app.command(name, help=summary)(lambda: None)

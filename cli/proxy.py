@@ -18,6 +18,8 @@ from keyhatch.config.settings.loader import load_settings
 app = new_app()
 
 _FAREWELL = 20.0  # after draining, to hand back allowance and ship the last records
+# glibc would hand each piece of a large body back to the kernel and fault it in again, at twice the CPU.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**23), "MALLOC_MMAP_THRESHOLD_": str(2**21)}
 
 
 @app.command()
@@ -48,7 +50,7 @@ def stored_key(settings: Settings) -> Secret:
 
 
 def workers(settings: Settings, api_key: Callable[[], Awaitable[Secret]]) -> list[Program]:
-    """Workers handle hostile bytes, so they get an empty environment and none of the broker's settings."""
+    """Workers handle hostile bytes, so they get none of the broker's environment or settings."""
     theirs = Settings(
         state_dir=settings.state_dir,
         allow_observe=settings.allow_observe,
@@ -64,7 +66,7 @@ def workers(settings: Settings, api_key: Callable[[], Awaitable[Secret]]) -> lis
     worker = Program(
         "proxy worker",
         ["-m", "keyhatch.cli.worker"],
-        environment={},
+        environment=_KEEP_FREED_MEMORY,
         patience=settings.proxy.drain_timeout.total_seconds() + _FAREWELL,
         orders=orders,
         announces=True,
