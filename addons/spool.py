@@ -26,6 +26,8 @@ AHEAD, FINAL = b">", b"="
 
 
 class Spool:
+    """`end` is the position after the last line, and the broker has all that lies before `shipped`."""
+
     def __init__(self, folder: Path, lock: int) -> None:
         self.folder = folder
         self._lock = lock

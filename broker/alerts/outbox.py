@@ -104,9 +104,8 @@ class Outbox:
 
     def settle(self, connection: sa.Connection, alert: Alert, *, again_in: timedelta | None) -> None:
         due = None if again_in is None else now() + again_in
-        connection.execute(
-            alerts.update().where(alerts.c.id == alert.id, alerts.c.due.is_not(None)).values(due=due)
-        )
+        unsettled = alerts.update().where(alerts.c.id == alert.id, alerts.c.due.is_not(None))
+        connection.execute(unsettled.values(due=due))
 
     def prune(self, connection: sa.Connection) -> None:
         """A sent alert is kept only while it holds back the next of its group."""

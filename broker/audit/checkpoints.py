@@ -15,12 +15,14 @@ from pathlib import Path
 import sqlalchemy as sa
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from keyhatch.broker.audit import signatures, store
 from keyhatch.broker.audit.signatures import Document
 from keyhatch.broker.audit.tables import micros, public_keys, records
 from keyhatch.broker.database import after_commit, now
+from keyhatch.broker.protocol.audit import Checkpoint
 from keyhatch.broker.state import write_private
 from keyhatch.config.problem import Problem
 
@@ -108,8 +110,11 @@ def published_keys(connection: sa.Connection) -> dict[str, str]:
 
 
 def _latest(connection: sa.Connection) -> Document | None:
-    line = connection.scalar(_LATEST)
-    return json.loads(line) if line else None
+    """A damaged one counts as none: the chain must still be exported, for the verifier to name the damage."""
+    try:
+        return Checkpoint.model_validate_json(connection.scalar(_LATEST) or "").model_dump(mode="json")
+    except ValidationError:
+        return None
 
 
 def _own_key(path: Path) -> Ed25519PrivateKey:

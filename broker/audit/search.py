@@ -11,7 +11,7 @@ from keyhatch.broker.protocol.audit import AuditPage, AuditQuery, Record
 from keyhatch.broker.protocol.keys import Key
 from keyhatch.broker.tasks.scope import within
 
-REACH = 25_000
+REACH = 10_000
 _NO_END = 2**63 - 1
 _NARROWEST_FIRST = ("task", "code", "host", "tool", "decision", "kind")
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)

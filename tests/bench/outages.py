@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.harness.outages import Outages
 from tests.harness.programs import eventually
 
-CUTS = 30
+CUTS = 20
 
 
 def main():

@@ -164,6 +164,18 @@ def test_deleting_the_oldest_records_does_not_pass_for_retention(tmp_path):
             verified(broker)
 
 
+@pytest.mark.parametrize("from_the_end", [0, 1])
+def test_a_row_that_was_edited_in_the_database_is_exported_and_named(tmp_path, from_the_end):
+    with RunningBroker(tmp_path) as broker:
+        ship(broker, allowed(), refused())
+        seq = len(exported(broker.api())) - from_the_end
+        with broker.core.database.write() as connection:
+            edit = tables.records.update().where(tables.records.c.seq == seq)
+            connection.execute(edit.values(line="x" + tables.records.c.line))
+        with pytest.raises(Broken, match=f"record {seq} was edited"):
+            verified(broker)
+
+
 def test_a_broker_does_not_quietly_sign_a_chain_that_has_lost_its_end(tmp_path):
     with (broker := RunningBroker(tmp_path)):
         end = len(exported(broker.api()))
