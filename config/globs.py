@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
-from typing import Self
+from typing import Annotated, Self
+
+from pydantic import AfterValidator
 
 from keyhatch.config.memo import Memo
 from keyhatch.config.paths import Readings, Segments, fold, read_path
@@ -18,6 +20,8 @@ PARAM_NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
 LONGEST_PATTERN = 1000
 LONGEST_PARAM = 200
 
+# YAML joins a wrongly indented item to the one above it, and a deny rule would then match neither.
+_ONE_EACH = "write several as a list, with its items indented alike"
 _PARAM = re.compile(rf"\{{({PARAM_NAME})\}}")
 _PARAM_VALUE = re.compile(r"[A-Za-z0-9._@-]+")
 _PLAIN_SEGMENT = re.compile(r"[^*{%;\\]+")
@@ -138,6 +142,15 @@ class Glob(Parsed):
         return self.text
 
 
+def _one_name(glob: Glob) -> Glob:
+    if " " in glob.text or "," in glob.text:
+        raise ValueError(_ONE_EACH)
+    return glob
+
+
+NameGlob = Annotated[Glob, AfterValidator(_one_name)]
+
+
 @dataclass(frozen=True, slots=True)
 class PathPattern(Parsed):
     text: str
@@ -165,8 +178,8 @@ def _check_path(text: str) -> None:
         raise ValueError("write the path alone, starting with /, as in /repos/**")
     if "?" in text or "#" in text:
         raise ValueError("a path has no ? or #. Match parameters under `query`")
-    if re.search(r",\s*/", text):
-        raise ValueError('write several paths as a list: ["/a/**", "/b"]')
+    if " " in text or ",/" in text:
+        raise ValueError(f"{_ONE_EACH}. A space within a path is %20")
     if re.search(r"%(2a|25)|\\", text, re.IGNORECASE):
         raise ValueError("a path pattern cannot hold a backslash, %2A or %25")
     _check_wildcards(text)
@@ -190,6 +203,8 @@ class NamePattern(Parsed):
     @classmethod
     def parse(cls, text: str) -> Self:
         _check_wildcards(text := text.strip())
+        if " " in text:
+            raise ValueError(_ONE_EACH)
         if any(segment in ("", ".", "..") for segment in text.split("/")):
             raise ValueError("write names between single slashes, as in acme/*")
         return cls(text)

@@ -33,8 +33,9 @@ def init(
         missing = [name for name in missing if name == "keyhatch.yaml"]
     if not missing:
         raise Problem(f"{folder / 'keyhatch.yaml'} and {folder / 'policy.yaml'} are there already.")
-    for name in missing:
-        _write(folder / name, _content(name, registries))
+    contents = {name: _content(name, registries) for name in missing}  # any questions come first
+    for name, text in contents.items():
+        _write(folder / name, text)
         say(f"Wrote {folder / name}")
     say("Next: edit policy.yaml, run `keyhatch policy check`, and start with `keyhatch up`.")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from keyhatch.config.conditions.body import Body, Json
 from keyhatch.config.conditions.fields import Fields, values_at
-from keyhatch.config.globs import Glob, Params, fill
+from keyhatch.config.globs import NameGlob, Params, fill
 from keyhatch.config.model import OneOrMore
 from keyhatch.config.text import AnyCase, Explicit, some
 
@@ -21,7 +21,7 @@ class RootField:
 
 class GraphQLCondition(Explicit):
     operations: OneOrMore[Annotated[Operation, AnyCase]]
-    fields: OneOrMore[Glob] | None = None
+    fields: OneOrMore[NameGlob] | None = None
     """Root fields, by name or pattern. Left out, any."""
     arguments: Fields | None = None
     """What the arguments of every root field must be."""

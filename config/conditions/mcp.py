@@ -1,7 +1,7 @@
 """`mcp:` tests the tools called on a Model Context Protocol server."""
 
 from keyhatch.config.conditions.body import Body, Json, Unreadable, envelope, read_json
-from keyhatch.config.globs import Glob, Params, fill
+from keyhatch.config.globs import NameGlob, Params, fill
 from keyhatch.config.model import OneOrMore
 from keyhatch.config.paths import fold
 from keyhatch.config.text import Explicit, some
@@ -10,7 +10,7 @@ _CALL = "tools/call"
 
 
 class McpCondition(Explicit):
-    tools: OneOrMore[Glob]
+    tools: OneOrMore[NameGlob]
     """The tools that may be called. The protocol's other messages all pass."""
 
     def objection(self, body: Body, params: Params) -> str | None:

@@ -59,9 +59,8 @@ class Search:
 
     def _by_observing(self) -> Iterator[Gain]:
         before, after = self._before, self._after
-        if after.observes and not (
-            before.observes and before.policy.approval_for <= after.policy.approval_for
-        ):
+        asks_as_much = before.policy.approval_for <= after.policy.approval_for
+        if after.observes and not (before.observes and asks_as_much):
             anything = (Suspect("", method, _ANYWHERE, _ANYWHERE) for method in ("GET", "POST", "DELETE"))
             example = self._first_example(anything, self._params)
             words = "in observe mode, forwards what no rule allows", "forwards less of what no rule allows"
@@ -85,10 +84,8 @@ class Search:
         lesser = None
         for probe in islice(self._probes(suspect, params), _MOST_PROBES):
             for observing in (False, True) if self._after.observes else (False,):
-                old, new = (
-                    probe.outcome(v.policy, may_observe=observing) for v in (self._before, self._after)
-                )
-                example = Example(probe, old, new)
+                outcome = partial(probe.outcome, may_observe=observing)
+                example = Example(probe, outcome(self._before.policy), outcome(self._after.policy))
                 if example.gain == "request":
                     return example
                 if example.gain and lesser is None:
