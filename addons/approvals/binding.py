@@ -11,6 +11,7 @@ from keyhatch.config.request import Request
 from keyhatch.config.verdict import NeedsApproval
 
 LONGEST_PREVIEW = 16_000
+_LONGEST_OPERATION = 2_048
 _LONGEST_HEADER, _MOST_HEADERS = 500, 64
 
 _UNBOUND_HEADERS = frozenset(
@@ -62,17 +63,20 @@ def portray(
     fields = _bound_headers(needed, request)
     headers = [(mask(name.decode("latin-1")), _shown(name, value, mask)) for name, value in fields]
     shown = [(name[:_LONGEST_HEADER], value[:_LONGEST_HEADER]) for name, value in headers[:_MOST_HEADERS]]
-    preview = mask(content.text or "")
+    preview = mask(content.text)
+    # JSON can spell a lone surrogate, which nothing can store.
+    operation = mask(needed.allow.operation or "").encode(errors="backslashreplace").decode()
+    cut = len(preview) > LONGEST_PREVIEW or len(operation) > _LONGEST_OPERATION or shown != headers
     return HeldRequest(
         tool=tool,
         rule=needed.rule,
         action=needed.allow.action,
-        operation=needed.allow.operation and mask(needed.allow.operation),
+        operation=operation[:_LONGEST_OPERATION] or None,
         method=request.method,
         url=mask(request.url),
         headers=shown,
         preview=preview[:LONGEST_PREVIEW],
-        truncated=content.text is None or len(preview) > LONGEST_PREVIEW or shown != headers,
+        truncated=cut or not content.faithful,
         body_size=content.size,
     )
 

@@ -1,9 +1,12 @@
 """Reading as much of a body as an approval binds."""
 
-from contextlib import suppress
+import codecs
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from keyhatch.addons.refusals.git import is_push
+from keyhatch.addons.scanner.decoders import CODINGS, Undecodable
 from keyhatch.addons.wire import Exchange
 from keyhatch.config.git import Push, parse_push
 from keyhatch.config.model import format_size
@@ -11,6 +14,7 @@ from keyhatch.config.refusal import Code, builtin
 from keyhatch.config.request import Request
 
 LARGEST_BODY = 1_000_000
+_MOST_PIECES = 1_000  # of a compressed body, which can be made of a great many empty ones
 _PROBE = b"0000"
 
 
@@ -19,28 +23,34 @@ class Content:
     """The part of a body that an approval binds."""
 
     data: bytes
-    text: str | None  # how it reads, if it can be read
     size: int | None
+    text: str  # how it reads
+    faithful: bool = True  # whether `text` is all that an origin could read in it
 
     @classmethod
-    def of_body(cls, body: bytes, *, encoded: bool) -> "Content":
+    def of_body(cls, body: bytes, coding: bytes = b"") -> "Content":
+        """An origin may ignore Content-Encoding, and a gzip header has room for a whole second form."""
         try:
-            return cls(body, None if encoded and body else body.decode(), len(body))
-        except UnicodeDecodeError:
-            return cls(body, None, len(body))
+            if body and coding:
+                text, _ = codecs.utf_8_decode(_unpacked(body, coding))  # it may end inside a character
+                return cls(body, len(body), text, faithful=False)
+            return cls(body, len(body), body.decode())
+        except (UnicodeDecodeError, Undecodable):
+            return cls(body, len(body), "", faithful=False)
 
     @classmethod
     def of_push(cls, push: Push) -> "Content":
         """The commands name each commit by its hash, so they settle the outcome however the pack is built."""
         lines = [f"{it.ref}: {_change(it.old, it.new)}" for it in push.commands]
         lines += [f"option: {option}" for option in push.options]
-        return cls(push.raw, "\n".join(lines), None)
+        return cls(push.raw, None, "\n".join(lines))
 
 
 async def read_content(request: Request, exchange: Exchange) -> Content | None:
     """None for git's probe."""
-    encoded = request.header(b"content-encoding").lower() not in ("", "identity")
-    pushing = is_push(exchange.head) and request.path.endswith("/git-receive-pack") and not encoded
+    named = request.header(b"content-encoding").lower().encode("latin-1")
+    coding = b"" if named == b"identity" else named
+    pushing = is_push(exchange.head) and request.path.endswith("/git-receive-pack") and not coding
     if pushing or (exchange.head.length or 0) <= LARGEST_BODY:
         body, complete = await exchange.peek(LARGEST_BODY + 1)
         if pushing and body == _PROBE:
@@ -49,9 +59,22 @@ async def read_content(request: Request, exchange: Exchange) -> Content | None:
             if pushing and (push := parse_push(body)).commands:
                 return Content.of_push(push)
         if complete and len(body) <= LARGEST_BODY:
-            return Content.of_body(body, encoded=encoded)
+            return Content.of_body(body, coding)
     message = f"A request that needs approval may carry at most {format_size(LARGEST_BODY)}. Send less."
     raise builtin(Code.BODY_TOO_LARGE, "approval-body", message)
+
+
+def _unpacked(body: bytes, coding: bytes) -> bytes:
+    """Far more of it than is shown, so that a secret which straddles the cut is still recognised."""
+    if coding not in CODINGS:
+        return b""
+    plain = bytearray()
+    with closing(CODINGS[coding]()) as decoder:
+        for piece in islice(decoder.decode(body), _MOST_PIECES):
+            plain += piece
+            if len(plain) > LARGEST_BODY:
+                break
+    return bytes(plain)
 
 
 def _change(old: str, new: str) -> str:

@@ -55,6 +55,7 @@ _RECORDED = {
     "expires_at",
     "widened",
 }
+_LONGEST_URL = 2_048
 _SWEEP = 200
 _KEPT = timedelta(days=7)
 
@@ -152,15 +153,16 @@ def cancel_all(connection: sa.Connection, task: str, *, events: Events) -> None:
 
 def _record(connection: sa.Connection, approval: Approval, actor: str, reason: str | None) -> None:
     facts = approval.model_dump(mode="json", include=_RECORDED)
-    facts["url"] = _without_query_values(approval.url)
+    facts["url"] = _for_the_record(approval.url)
     append(
         connection, "approval", task=approval.task, actor=actor, approval=approval.id, reason=reason, **facts
     )
 
 
-def _without_query_values(url: str) -> str:
-    """The record never stores them."""
-    return url.partition("?")[0]
+def _for_the_record(url: str) -> str:
+    """It never stores query values, and no more of a path than a request's record does."""
+    bare = url.partition("?")[0]
+    return bare if len(bare) <= _LONGEST_URL else bare[: _LONGEST_URL - 1] + "…"
 
 
 def _approval(row: Mapping[Any, Any]) -> Approval:

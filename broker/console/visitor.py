@@ -14,6 +14,7 @@ from keyhatch.broker.protocol.keys import Key, Role
 
 COOKIE = "keyhatch_session"
 PEOPLE = (Role.ORCHESTRATOR, Role.APPROVER, Role.AUDITOR)
+_LARGEST_FORM = 64_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,8 @@ async def _form(request: Request) -> dict[str, str]:
     if not _same_origin(request):
         raise ApiError(403, "forbidden", "this form was sent from another site")
     body = await request.body()
+    if len(body) > _LARGEST_FORM:  # anyone may send one, and parsing it would hold up the workers' heartbeats
+        raise ApiError(413, "too_large", "this form is too large")
     return {name: value.strip() for name, value in parse_qsl(body.decode(errors="replace")) if value.strip()}
 
 

@@ -1,8 +1,12 @@
 """What an approval binds, what the approver is shown, and how much may be held."""
 
+import gzip
+import zlib
 from dataclasses import replace
 
+import brotli
 import pytest
+import zstandard
 
 from keyhatch.addons.approvals.binding import LONGEST_PREVIEW, fingerprint, portray, scope
 from keyhatch.addons.approvals.content import Content
@@ -23,7 +27,7 @@ def parts(
     request = request_for(
         method, url, [(name.encode(), value.encode()) for name, value in headers.items()], body
     )
-    return tool, needed, request, Content.of_body(body, encoded="Content-Encoding" in headers)
+    return tool, needed, request, Content.of_body(body, headers.get("Content-Encoding", "").encode())
 
 
 def scope_of(needed, url="https://pay.test/", policy="v1"):
@@ -106,6 +110,33 @@ def test_secrets_are_masked_everywhere_and_before_the_cut():
 def test_whatever_is_left_out_is_marked(change):
     assert shown(**change).truncated
     assert not shown().truncated
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        ("deflate", zlib.compress),
+        ("br", brotli.compress),
+        ("zstd", zstandard.compress),
+    ],
+)
+def test_a_compressed_body_is_shown_unpacked_masked_and_marked(coding, compress):
+    held = shown(headers={"Content-Encoding": coding}, body=compress(b"amount=9&key=hunter2-hunter2"))
+    assert (held.preview, held.truncated) == ("amount=9&key=[masked]", True)
+
+
+def test_only_the_start_of_a_bomb_is_unpacked():
+    content = Content.of_body(gzip.compress("€".encode() * 10_000_000), b"gzip")
+    assert LONGEST_PREVIEW < len(content.text) < 400_000
+
+
+def test_an_operation_of_any_length_or_spelling_can_be_stored():
+    def named(operation):
+        return shown(needed=replace(NEEDED, allow=replace(NEEDED.allow, operation=operation)))
+
+    assert r"a\\ud800" in named("a\ud800").model_dump_json()
+    assert (len(named("x" * 500_000).operation), named("x" * 500_000).truncated) == (2_048, True)
 
 
 def test_a_push_is_shown_as_its_refs_and_bound_without_its_pack():

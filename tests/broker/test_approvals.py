@@ -205,6 +205,14 @@ def test_a_body_that_holds_a_nul_is_stored_as_it_is(broker):
     assert broker.api().get(f"/v1/approvals/{approval['id']}").json()["preview"] == "a\0b\u202e"
 
 
+def test_the_approver_sees_all_of_a_long_url_and_the_record_its_start(broker):
+    task, url = broker.task(), "https://api.test/" + "x" * 30_000
+    approval = ask(broker, task, url=url)
+    assert broker.api().get(f"/v1/approvals/{approval['id']}").json()["url"] == url
+    [record] = broker.api().get("/v1/audit", params={"task": task.id, "kind": "approval"}).json()["records"]
+    assert record["url"] == url[:2047] + "…"
+
+
 def test_each_step_is_on_the_record_without_the_query_or_the_body(broker):
     task = broker.task()
     approval = ask(broker, task, preview="the body")

@@ -128,7 +128,7 @@ def test_signing_in_needs_a_persons_key_and_our_own_page(broker, visit):
         stranger.post("/sign-in", data={"key": "khk_wrong"}),
         stranger.post("/sign-in", data={"key": broker.key("proxy")}),
         stranger.post("/sign-in", data={"key": broker.key()}, headers={"Sec-Fetch-Site": "cross-site"}),
-        stranger.post("/sign-in", data={"key": "k" * 1_000_001}),
+        stranger.post("/sign-in", data={"key": "k" * 64_001}),
     ]
     assert [answer.status_code for answer in answers] == [403, 403, 403, 403, 413]
     assert "khk_wrong" not in answers[1].text
