@@ -3,6 +3,7 @@
 python -m tests.bench.launcher [RUNS]
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -32,22 +33,27 @@ def start_up(stack, runs):
         developer.write({f"src/{n // 50}/{n}.py": "pass\n" * 2000 for n in range(1000)})
         developer.write({"policy.yaml": POLICY})
         for name, options in {"plain": [], "with a workspace of 1,000 files": ["--workspace", "."]}.items():
-            started, ended = zip(*[timed(developer, options) for _ in range(runs + 1)][1:], strict=True)
+            started, ended, cpu = zip(*[timed(developer, options) for _ in range(runs + 1)][1:], strict=True)
             median = statistics.median(started)
             print(
                 f"{name}: the command starts after {median:.2f} s ({min(started):.2f} to {max(started):.2f}; "
                 f"target under {TARGET:g} s: {'met' if median < TARGET else 'missed'}), "
-                f"and the launcher has exited after {statistics.median(ended):.2f} s"
+                f"and the launcher has exited after {statistics.median(ended):.2f} s, "
+                f"having used {statistics.median(cpu):.2f} s of CPU"
             )
 
 
 def timed(developer, options):
-    began = time.perf_counter()
+    began, used = time.perf_counter(), childrens_cpu()
     with developer.start("run", "--tool", "coder", *options, "--", "echo", "started") as process:
         assert process.stdout.readline() == "started\n", process.stderr.read()
         started = time.perf_counter() - began
         assert process.wait() == 0
-    return started, time.perf_counter() - began
+    return started, time.perf_counter() - began, childrens_cpu() - used
+
+
+def childrens_cpu():
+    return os.times().children_user + os.times().children_system
 
 
 def download(stack):
