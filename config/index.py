@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain, takewhile
 
 from keyhatch.config.globs import PathPattern
+from keyhatch.config.memo import Memo
 from keyhatch.config.names import HostPattern, patterns_over
 from keyhatch.config.paths import Segments
 from keyhatch.config.request import Request
@@ -27,6 +28,7 @@ class Index[R: Rule]:
         for rule in rules:
             for host in dict.fromkeys(rule.endpoints):
                 self._add(rule, host)
+        self._methods = Memo(self._group_by_method, len(self._rules))
         self._hosts = {name for name, _ in self._rules}
         self._lengths = sorted(set(map(len, self._entries)))
         endings = tuple(name[1:] for name in self._hosts if name.startswith("*"))
@@ -55,6 +57,10 @@ class Index[R: Rule]:
             yield from self._rules.get((name, port), ())
             yield from self._rules.get((name, None), ())
 
+    def by_method(self, host: str, port: int) -> list[Mapping[str, list[R]]]:
+        """The rules that name this port, for each pattern over a host."""
+        return [self._methods[name, port] for name in self._names(host) if (name, port) in self._rules]
+
     def over(self, host: HostPattern, path: PathPattern) -> Iterator[tuple[R, HostPattern, PathPattern]]:
         """Each entry that might share a path with this one, on a host at least as wide as this one."""
         for name in self._names(host.name):
@@ -81,6 +87,13 @@ class Index[R: Rule]:
         later = (self._sorted[at] for at in range(bisect_right(self._sorted, key), len(self._sorted)))
         for longer in takewhile(lambda other: other[: len(key)] == key, later):
             yield from self._entries[longer]
+
+    def _group_by_method(self, endpoint: tuple[str, int]) -> Mapping[str, list[R]]:
+        groups = defaultdict(list)
+        for rule in self._rules[endpoint]:
+            for method in rule.verbs:
+                groups[method].append(rule)
+        return dict(groups)
 
     @cached_property
     def _sorted(self) -> list[Segments]:

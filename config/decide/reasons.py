@@ -15,7 +15,7 @@ from keyhatch.config.tool import Tool
 DEFAULT_DENY = "builtin/default-deny"
 
 _ASK = "Ask the operator instead of retrying."
-_MOST_CONSULTED = 12  # of one host's rules, so that a refusal is cheap however many it has
+_MOST_LISTED = 5
 
 
 def outdated(name: str, tool: Tool | None, params: Params) -> Refusal:
@@ -72,11 +72,17 @@ def unmatched(tool: Tool, request: Request, params: Params, matches: Matches) ->
         if rule.verbs and not rule.anonymous and pattern.shapes(params).resembles(request.readings)
     ]:
         return _method(tool, request, here)
-    consulted = islice(tool.allow_index.on(request.host, request.port), _MOST_CONSULTED)
-    on_host = [rule for rule in consulted if rule.protocol == request.scheme and rule.verbs]
-    if same_method := [rule for rule in on_host if request.method in rule.verbs]:
-        return _path(tool, request, params, same_method)
-    return _method(tool, request, on_host) if on_host else _host(tool, request)
+    return _elsewhere(tool, request, params)
+
+
+def _elsewhere(tool: Tool, request: Request, params: Params) -> Refusal:
+    """No rule is for this path. Only a few of the host's are looked at, however many it has."""
+    hosts, scheme = tool.allow_index.by_method(request.host, request.port), request.scheme
+    same_method = (rule for host in hosts for rule in host.get(request.method, ()) if rule.protocol == scheme)
+    if rules := list(islice(same_method, _MOST_LISTED + 1)):
+        return _path(tool, request, params, rules)
+    firsts = [group[0] for host in hosts for _, group in sorted(host.items()) if group[0].protocol == scheme]
+    return _method(tool, request, firsts) if firsts else _host(tool, request)
 
 
 def _host(tool: Tool, request: Request) -> Refusal:
@@ -93,8 +99,8 @@ def _method(tool: Tool, request: Request, rules: list[AllowRule]) -> Refusal:
 
 
 def _path(tool: Tool, request: Request, params: Params, rules: list[AllowRule]) -> Refusal:
-    paths = list(islice((fill(path.text, params) for rule in rules for path in rule.paths), 6))
-    allowed = ", ".join(paths[:5]) + (" and more" if len(paths) > 5 else "") or "none"
+    paths = list(islice((fill(path.text, params) for rule in rules for path in rule.paths), _MOST_LISTED + 1))
+    allowed = ", ".join(paths[:_MOST_LISTED]) + (" and more" if len(paths) > _MOST_LISTED else "") or "none"
     message = f"{tool.name} may not {request.method} this path on {request.authority}. Allowed: {allowed}."
     return Refusal(Code.PATH_NOT_ALLOWED, rules[0].name, f"{message} {_ASK}")
 

@@ -139,6 +139,13 @@ def test_another_spelling_of_a_restricted_path_is_granted_nothing():
     assert verdict(policy, "POST /Refunds") == "path_not_allowed"
 
 
+def test_a_refusal_says_what_is_allowed_however_many_rules_the_host_has():
+    policy = policy_of(*(GET | {"paths": f"/{number}"} for number in range(50)), POST | {"paths": "/last"})
+    assert "Allowed: /last." in ask(policy, "POST /other").message
+    assert "Allowed: GET, POST." in ask(policy, "PUT /other").message
+    assert "Allowed: /0, /1, /2, /3, /4 and more." in ask(policy, "GET /other").message
+
+
 def test_methods():
     policy = policy_of({"methods": ["get"]})
     assert [verdict(policy, f"{method} /") for method in ("GET", "HEAD")] == ["allow", "allow"]
