@@ -47,17 +47,17 @@ class VettingRouter:
         )
 
     async def _resolve(self, host: str) -> tuple[Address, ...]:
+        if addresses := await self._addresses_of(host):
+            return addresses
+        raise builtin(Code.UPSTREAM_FAILED, "dns", f"{host} does not resolve. Check its spelling.")
+
+    async def _addresses_of(self, host: str) -> tuple[Address, ...]:
         try:
-            addresses = _literal(host) or await self._resolver.resolve(host)
+            return _literal(host) or await self._resolver.resolve(host)
         except TimeoutError:
             raise builtin(
-                Code.UPSTREAM_TIMEOUT, "dns", f"Resolving {host} took too long. Try again."
+                Code.UPSTREAM_TIMEOUT, "dns", "Resolving a name took too long. Try again."
             ) from None
-        except OSError:
-            addresses = ()
-        if not addresses:
-            raise builtin(Code.UPSTREAM_FAILED, "dns", f"{host} does not resolve. Check its spelling.")
-        return addresses
 
     async def _refuse_own(self, host: str, address: Address, port: int) -> None:
         for listener in self._listeners:
@@ -67,11 +67,10 @@ class VettingRouter:
                 )
 
     async def _reaches(self, address: Address, listener: Endpoint) -> bool:
-        try:
-            own = _literal(listener.host) or await self._resolver.resolve(listener.host)
-        except OSError:
-            return _is_this_machine(address)  # a name that only sandboxes can resolve
-        return address in own or (any(each.is_unspecified for each in own) and _is_this_machine(address))
+        own = await self._addresses_of(listener.host)
+        # A name that only sandboxes can resolve is taken to be this machine's.
+        anywhere_here = all(each.is_unspecified for each in own)
+        return address in own or (anywhere_here and _is_this_machine(address))
 
 
 def _listeners(settings: Settings) -> list[Endpoint]:

@@ -29,6 +29,7 @@ _NOT_FORWARDED = frozenset((b"proxy-authorization", b"transfer-encoding"))
 # An extension could compress messages past the scanner and the size limit.
 _NOT_IN_UPGRADE = (_NOT_UPSTREAM | {b"sec-websocket-extensions"}) - {b"upgrade"}
 _OVERHEAD_OF_A_FIELD = 4
+_MOST_FIELDS = 256
 WANTS_TRAILERS = b"te", b"trailers"
 
 
@@ -67,6 +68,8 @@ def check_fields(fields: Headers) -> None:
 
 
 def check_size(fields: Headers, first_line: int, limit: int) -> None:
+    if len(fields) > _MOST_FIELDS:
+        raise Malformed(f"it has more than {_MOST_FIELDS} headers")
     if first_line + sum([len(name) + len(value) + _OVERHEAD_OF_A_FIELD for name, value in fields]) > limit:
         raise HeadTooLarge(limit)
 

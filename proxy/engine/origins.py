@@ -46,9 +46,9 @@ class Origins:
 
     def release(self, stream: Stream[RequestHead]) -> None:
         stream.release()
-        for kept in self._kept:
-            if kept.connection is stream.connection and kept.connection.idle and kept.connection.channel.open:
-                self._spares.add(kept.connection)
+        connection = stream.connection
+        if isinstance(connection, OriginConnection) and connection.idle and connection.channel.open:
+            self._spares.add(connection, self.forget)
 
     async def raw(self, route: Route) -> tuple[Channel, Peer]:
         async with self._in_time(route):

@@ -1,8 +1,11 @@
 """The connections to origins that are open and idle, over all clients."""
 
 import time
+from collections.abc import Callable
 
 from keyhatch.proxy.engine.stream import OriginConnection
+
+type Forget = Callable[[OriginConnection], None]
 
 # Under the minute after which most servers and load balancers drop an idle connection.
 _KEEP_SECONDS = 50
@@ -13,21 +16,21 @@ class Spares:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._since: dict[OriginConnection, float] = {}
+        self._idle: dict[OriginConnection, tuple[float, Forget]] = {}
 
-    def add(self, connection: OriginConnection) -> None:
-        self._since[connection] = time.monotonic()
-        if len(self._since) > self._limit:
-            self._close_oldest()
+    def add(self, connection: OriginConnection, forget: Forget) -> None:
+        self._idle[connection] = time.monotonic(), forget
+        if len(self._idle) > self._limit:
+            self._close(next(iter(self._idle)))
 
     def remove(self, connection: OriginConnection) -> None:
-        self._since.pop(connection, None)
+        self._idle.pop(connection, None)
 
     def sweep(self, now: float) -> None:
-        while self._since and now - next(iter(self._since.values())) > _KEEP_SECONDS:
-            self._close_oldest()
+        for connection in [each for each, (since, _) in self._idle.items() if now - since > _KEEP_SECONDS]:
+            self._close(connection)
 
-    def _close_oldest(self) -> None:
-        oldest = next(iter(self._since))
-        del self._since[oldest]
-        oldest.channel.close(linger=False)
+    def _close(self, connection: OriginConnection) -> None:
+        _, forget = self._idle.pop(connection)
+        forget(connection)
+        connection.channel.close(linger=False)

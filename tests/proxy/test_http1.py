@@ -377,3 +377,16 @@ def test_a_request_is_not_sent_once_its_client_has_left(engine, at):
     engine.call(go.set)
     eventually(lambda: len(engine.gate.closed) == 2)
     assert origin.connections == 0
+
+
+def test_the_body_of_a_get_cannot_become_a_second_request(engine, at):
+    def ignore_bodies(wire):
+        heads = [wire.until(b"\r\n\r\n")]
+        while wire.send(OK) and b"close" not in heads[-1] and (head := wire.until(b"\r\n\r\n")):
+            heads.append(head)
+        return [head.split()[0] for head in heads]
+
+    origin, hidden = at(ScriptedOrigin(ignore_bodies)), GET.replace(b"GET", b"DELETE")
+    with engine.tunnel() as wire:
+        wire.send(GET[:-2] + b"Content-Length: %d\r\n\r\n" % len(hidden) + hidden).response()
+    assert eventually(lambda: origin.results) == [[b"GET"]]

@@ -225,3 +225,8 @@ def test_a_connection_works_on_after_its_tls_buffers_are_given_back(engine, at, 
         assert [client.post("https://api.test/", content=body).content == body for _ in range(2)] == [
             True
         ] * 2
+
+
+def test_a_head_of_countless_tiny_fields_is_refused(engine):
+    with engine.tunnel() as wire:
+        assert b"more than 256 headers" in wire.send(GET[:-2] + b"a:\r\n" * 256 + b"\r\n").response().body

@@ -152,3 +152,21 @@ async def test_no_rule_opens_a_broker_on_another_machine():
     vetting = VettingRouter(settings, Names(broker=["10.0.0.5"], alias=["10.0.0.5"], api=["10.0.0.6"]))
     assert (await refusal(vetting.route("alias.test", 443, EVERYWHERE))).rule == "builtin/own-listener"
     assert await vetting.route("api.test", 443, EVERYWHERE)
+
+
+async def test_a_silent_name_server_holds_up_only_its_own_domain():
+    asked = []
+
+    async def lookup(name):
+        asked.append(name)
+        return (ip_address(PUBLIC),) if name == "api.test" else await asyncio.Event().wait()
+
+    vetting = router(lookup)
+    stuck = [
+        asyncio.create_task(vetting.route(f"n{number // 2}.silent.test", 443, ())) for number in range(200)
+    ]
+    await asyncio.sleep(0)
+    assert await vetting.route("api.test", 443, ())
+    assert asked == [*(f"n{number}.silent.test" for number in range(8)), "api.test"]
+    for task in stuck:
+        task.cancel()

@@ -10,12 +10,10 @@ from keyhatch.config.refusal import Refused
 from keyhatch.proxy.engine import failures, heads
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.failures import Malformed
-from keyhatch.proxy.engine.http1.common import CHUNKED, Http1, MendedLayer, closes, field_block
+from keyhatch.proxy.engine.http1.common import CHUNKED, CLOSE, Http1, MendedLayer, closes, field_block
 from keyhatch.proxy.engine.inbox import Inbox
 from keyhatch.proxy.engine.layers import new_context
 from keyhatch.proxy.engine.stream import ClientConnection, Host, Stream
-
-_CLOSE = ((b"Connection", b"close"),)
 
 
 class _ServerLayer(MendedLayer, Http1Server):
@@ -109,7 +107,7 @@ class ClientHttp1(Http1[ResponseHead], ClientConnection):
         self._chunked = length is None and not self._ancient
         # With no 100 sent, there is no telling whether a body or the next request will follow.
         self._closing |= self._owes_continue and self._layer.state != self._layer.wait
-        framing = (CHUNKED if self._chunked else ()) + (_CLOSE if self._closing else ())
+        framing = (CHUNKED if self._chunked else ()) + (CLOSE if self._closing else ())
         return self._head(head, head.headers + framing)
 
     def _head(self, head: ResponseHead, fields: Headers) -> bytes:

@@ -19,6 +19,7 @@ from keyhatch.proxy.engine.layers import new_context
 from keyhatch.proxy.engine.stream import Connection, Stream
 
 CHUNKED = ((b"Transfer-Encoding", b"chunked"),)
+CLOSE = ((b"Connection", b"close"),)
 _MORE = events.DataReceived(new_context().client, b"")
 
 

@@ -13,11 +13,12 @@ from keyhatch.config.names import authority
 from keyhatch.proxy.engine import failures, heads
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.failures import Malformed
-from keyhatch.proxy.engine.http1.common import CHUNKED, Http1, MendedLayer, closes, field_block
+from keyhatch.proxy.engine.http1.common import CHUNKED, CLOSE, Http1, MendedLayer, closes, field_block
 from keyhatch.proxy.engine.inbox import Inbox
 from keyhatch.proxy.engine.layers import new_context
 from keyhatch.proxy.engine.stream import OriginConnection, Stream
 
+_USUALLY_BODILESS = b"GET", b"HEAD", b"OPTIONS", b"DELETE"
 _COOKIE = frozenset((b"cookie",))
 # Of a request, the layer needs only the method, to know whether the response can have a body.
 _ASKED = {name.encode(): http.Request.make(name, "http://any/") for name in ("GET", "HEAD", "CONNECT")}
@@ -99,6 +100,10 @@ class OriginHttp1(Http1[RequestHead], OriginConnection):
         fields = _one_cookie(head.headers) + (CHUNKED if self._chunked else ()) + (self._to_proxy or ())
         if header(fields, b"host") is None:
             fields = ((b"Host", heads.host_of(head)), *fields)
+        if length != 0 and head.method in _USUALLY_BODILESS:
+            # An origin that ignores such a body would read it as a second request, which no rule has seen.
+            fields += CLOSE
+            self._closing = True
         self._layer.request = _ASKED.get(head.method, _ASKED[b"GET"])
         return b"%s %s HTTP/1.1\r\n%s" % (head.method, self._target(head), field_block(fields))
 
