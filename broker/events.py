@@ -47,7 +47,7 @@ class Events:
         row = {"kind": type(event).__name__, "data": event.model_dump(mode="json")}
         insert = events.insert().values(nonce=secrets.token_hex(8), time=now(), **row)
         if loop := self._loop:
-            after_commit(connection, lambda: loop.call_soon_threadsafe(self._published.set))
+            after_commit(connection, lambda: loop.call_soon_threadsafe(self._committed))
         seq: int = connection.execute(insert.returning(events.c.seq)).scalar_one()
         return seq
 
@@ -64,6 +64,10 @@ class Events:
             self._catch_up,
             lambda: wait_for(self._published, _REPLICA_LAG if self._database.shared else _SQLITE_LAG),
         )
+
+    def _committed(self) -> None:
+        self.arrived.ring()
+        self._published.set()
 
     async def _catch_up(self) -> None:
         self._published.clear()

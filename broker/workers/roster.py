@@ -47,10 +47,14 @@ class Workers:
         arrived = self._feed.arrived.listen()
         news = await self._database.writing(_heartbeat, poll)
         self._polled.ring()
-        if news.events or news.gap or news.policy:
-            return news
-        await wait_for(arrived, poll.wait)
-        return await self._database.reading(_news, poll) if arrived.is_set() else news
+        deadline = time.monotonic() + poll.wait
+        while not (news.events or news.gap or news.policy or self._closing):
+            await wait_for(arrived, deadline - time.monotonic())
+            if not arrived.is_set():
+                break
+            arrived = self._feed.arrived.listen()
+            news = await self._database.reading(_news, poll)
+        return news
 
     async def leave(self, worker: str) -> None:
         gone = workers.update().where(workers.c.id == worker).values(serving_until=now(), listening=False)

@@ -37,7 +37,7 @@ class Postgres:
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self.stop(crash=True)  # a checkpoint would be wasted
         shutil.rmtree(self.folder)
 
     _prefix = ()
