@@ -14,6 +14,7 @@ through these steps, in this order:
 
 Each step takes what an earlier one returned, and raises `Refused` to stop. Nothing leaves unless the last
 line is reached, so there is no default to fall back to. Bodies then stream through `transit.py`.
+Whatever a step reads of a body ahead of that takes a share of the worker's `room.py`.
 
 No step asks the broker about a steady request. `link.py` keeps one event stream open to it, and when that
 says that a task has ended or the policy has changed, or falls silent, `streams.py` cuts what is open.

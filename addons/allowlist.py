@@ -100,8 +100,9 @@ def _is_authority(authority: str, request: Request) -> bool:
 
 
 def _is_host(name: str, request: Request) -> bool:
+    """It is forwarded as it came, and an origin may not fold Unicode as we do."""
     try:
-        return name == request.host or normalise_host(name) == request.host
+        return name == request.host or (name.isascii() and normalise_host(name) == request.host)
     except ValueError:
         return False
 

@@ -8,11 +8,23 @@ from keyhatch.addons.limits import Limits
 from keyhatch.addons.link import Link, broker_unavailable
 from keyhatch.addons.redaction import Redaction
 from keyhatch.addons.redirects import Redirects
+from keyhatch.addons.room import Room
 from keyhatch.addons.streams import Streams
+from keyhatch.addons.turns import Turns
 from keyhatch.addons.wire import Router
 from keyhatch.broker.protocol.tokens import task_ended
 from keyhatch.config.policy import Policy
+from keyhatch.config.refusal import Code, Refusal
 from keyhatch.config.settings import Settings
+
+_HELD_BODIES = 512_000_000
+_BETWEEN_BRIEFINGS = 0.05  # each costs a sync of the spool, and a search of the record
+_NO_ROOM = Refusal(
+    Code.RATE_LIMITED,
+    "builtin/held-bodies",
+    "The proxy is holding too many large request bodies. Let a request finish, then retry.",
+    retry_after=1,
+)
 
 
 class Lineup:
@@ -21,10 +33,12 @@ class Lineup:
         self.identity = Identity(link)
         self.limits = Limits(link, self.identity)
         self.redaction = redaction
-        self.approvals = Approvals(link, self.identity, redaction.mask, settings.approvals)
+        self.approvals = Approvals(link, redaction.mask, settings.approvals)
         self.router = router
         self.credentials = Credentials(link, self.identity, redaction.learn)
         self.audit = Audit(link, settings.state_dir / "proxy" / "spool", settings.audit)
+        self.room = Room(_HELD_BODIES, _NO_ROOM)
+        self.briefings = Turns(_BETWEEN_BRIEFINGS)
         self.redirects = Redirects()
         self.streams = Streams()
         self.identity.on_end(self._task_ended)

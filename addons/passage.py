@@ -7,6 +7,7 @@ from keyhatch.addons.attempt import Attempt
 from keyhatch.addons.identity import Caller
 from keyhatch.addons.lineup import Lineup
 from keyhatch.addons.refusals import git
+from keyhatch.addons.room import Seated
 from keyhatch.addons.transit import Transit
 from keyhatch.addons.wire import Exchange, Reply, ResponseHead, header, stripped
 from keyhatch.config.decide import decide
@@ -27,6 +28,9 @@ class Passage:
 
     async def run(self, caller: Caller) -> None:
         self._attempt.identify(caller)
+        if self._exchange.head.length != 0:
+            self._exchange = seated = Seated(self._exchange, self._lineup.room, caller.task)
+            self._attempt.afterwards.append(seated.leave)
         if git.is_push(self._exchange.head):
             self.body, _ = await self._exchange.peek(LONGEST_COMMANDS)
         request = read_request(self._exchange.head)
@@ -59,12 +63,14 @@ class Passage:
         attempt.entry.findings = screen.findings
         head = await screen.request_head(stripped(exchange.head, _FOR_THE_PROXY), exchange)
         if isinstance(verdict := permission.verdict, NeedsApproval):
-            attempt.entry.approval = await lineup.approvals.obtain(caller, verdict, request, exchange)
+            screened = read_request(head)  # the approver must see what will be sent, not what was
+            attempt.entry.approval = await lineup.approvals.obtain(caller, verdict, screened, exchange)
             if attempt.entry.approval is None:  # git's probe, which has nothing in it to approve
                 self._answer(PROBE_REPLY)
                 return
 
         transit = Transit(toll, screen, lambda head: self._responded(caller, request, head), allow.capture)
+        transit.sends_trailers = attempt.entry.approval is None  # they come too late to be approved
         if allow.capture is not None:
             attempt.afterwards.append(lambda: self._keep_captures(transit))
         await transit.request_head(head)

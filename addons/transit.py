@@ -46,6 +46,7 @@ class Transit:
         self._screen = screen
         self._on_response = on_response
         self._capture = capture
+        self.sends_trailers = True
         self.sent: Capture | None = None
         self.received: Capture | None = None
 
@@ -61,6 +62,7 @@ class Transit:
         return _kept(self.sent, await self._screen.request_data(data))
 
     async def request_end(self, trailers: Headers) -> tuple[bytes, Headers]:
+        trailers = trailers if self.sends_trailers else ()
         if trailers:
             await self._toll(_size(trailers), outbound=True)
         rest, trailers = await self._screen.request_end(trailers)

@@ -7,17 +7,19 @@ answer is "pending" the request waits, and asks again whenever one of its task's
 
 import asyncio
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from keyhatch.addons.approvals.binding import fingerprint, portray, scope
 from keyhatch.addons.approvals.content import LARGEST_BODY, read_content
-from keyhatch.addons.approvals.room import Party, WaitingRoom
-from keyhatch.addons.identity import Caller, Identity
+from keyhatch.addons.identity import Caller
 from keyhatch.addons.link import Link
+from keyhatch.addons.room import Room
+from keyhatch.addons.turns import Turns
 from keyhatch.addons.wire import Exchange, Reply, ResponseHead
 from keyhatch.broker.protocol.approvals import (
     ASK_PATH,
@@ -38,29 +40,40 @@ PROBE_REPLY = Reply(ResponseHead(200, ((b"Content-Type", b"application/x-git-rec
 """Before a large push git sends an empty one. It is answered here, so nothing unapproved ever leaves."""
 _ID = re.compile(r"\w{1,64}", re.ASCII)
 _ASK_AGAIN = 5.0  # even with no news, in case the broker was away when it came
+_BETWEEN_CALLS = 0.01
+_OVERHEAD = 64_000  # charged beside the body: the head, the preview, and the stream's own state
+_FULL = Refusal(
+    Code.RATE_LIMITED,
+    "builtin/held-requests",
+    "Too many requests are being held for approval. Let one be answered, then retry.",
+    retry_after=5,
+)
 
 
 class Approvals:
-    def __init__(
-        self, link: Link, identity: Identity, mask: Callable[[str, str], str], settings: ApprovalsSettings
-    ) -> None:
+    def __init__(self, link: Link, mask: Callable[[str, str], str], settings: ApprovalsSettings) -> None:
         self._link = link
         self._mask = mask
         self._hold = settings.hold.total_seconds()
-        self._room = WaitingRoom(settings.max_held)
-        link.on(ApprovalsChanged, lambda event: self._room.announce(event.task))
+        self._room = Room(settings.max_held, _FULL)
+        self._turns = Turns(_BETWEEN_CALLS)
+        self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()  # by task
+        link.on(ApprovalsChanged, self._announce)
 
     async def obtain(
         self, caller: Caller, needed: NeedsApproval, request: Request, exchange: Exchange
     ) -> str | None:
-        """The id of the approval under which the request may go, or None if `PROBE_REPLY` is to be sent."""
+        """The id of the approval under which the request may go, or None if `PROBE_REPLY` is to be sent.
+
+        `request` is as the origin will get it, but for the credential: after redaction has dropped its part.
+        """
         length = exchange.head.length
         size = LARGEST_BODY if length is None else min(length, LARGEST_BODY)
-        with self._room.seat(caller.task, size) as party:
+        with self._seat(caller.task, size):
             ask = await self._question(caller, needed, request, exchange)
             if ask is None:
                 return None
-            status = await self._await_decision(party, ASK_PATH, ask)
+            status = await self._await_decision(caller.task, ASK_PATH, ask)
         if status.state is not ApprovalState.APPROVED:
             raise Refused(_refusal(status, needed.rule))
         return status.id
@@ -69,8 +82,9 @@ class Approvals:
         """The state of one of the task's approvals, once it is decided or the hold has run out."""
         if not _ID.fullmatch(approval):
             raise unknown_approval()
-        with self._room.seat(caller.task, 0) as party:
-            return await self._await_decision(party, STATUS_PATH, StatusQuery(task=caller.task, id=approval))
+        with self._seat(caller.task, 0):
+            query = StatusQuery(task=caller.task, id=approval)
+            return await self._await_decision(caller.task, STATUS_PATH, query)
 
     async def _question(
         self, caller: Caller, needed: NeedsApproval, request: Request, exchange: Exchange
@@ -85,24 +99,39 @@ class Approvals:
             request=portray(caller.tool, needed, request, content, lambda it: self._mask(it, caller.task)),
         )
 
-    async def _await_decision(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
+    async def _await_decision(self, task: str, path: str, question: BaseModel) -> ApprovalStatus:
         deadline = monotonic() + self._hold
-        news = party.news  # taken before asking, so that a decision made meanwhile is not slept through
-        status = await self._call(party, path, question)
+        news = self._listen(task)  # before asking, so that a decision made meanwhile is not slept through
+        status = await self._call(task, path, question)
         while status.state is ApprovalState.PENDING and (left := deadline - monotonic()) > 0:
             with suppress(TimeoutError):
                 await asyncio.wait_for(news.wait(), min(left, _ASK_AGAIN))
-            news = party.news
+            news = self._listen(task)
             try:
-                status = await self._call(party, path, question)
+                status = await self._call(task, path, question)
             except Refused as refused:
                 if refused.refusal.code is not Code.BROKER_UNAVAILABLE:
                     raise
         return status
 
-    async def _call(self, party: Party, path: str, question: BaseModel) -> ApprovalStatus:
-        async with party.turn:
+    async def _call(self, task: str, path: str, question: BaseModel) -> ApprovalStatus:
+        async with self._turns.of(task):
             return await self._link.call(path, question, ApprovalStatus, repeatable=True)
+
+    def _listen(self, task: str) -> asyncio.Event:
+        return self._news.setdefault(task, asyncio.Event())
+
+    def _announce(self, changed: ApprovalsChanged) -> None:
+        if news := self._news.pop(changed.task, None):
+            news.set()
+
+    @contextmanager
+    def _seat(self, task: str, body_size: int) -> Iterator[None]:
+        self._room.take(task, body_size + _OVERHEAD)
+        try:
+            yield
+        finally:
+            self._room.free(task, body_size + _OVERHEAD)
 
 
 def _refusal(status: ApprovalStatus, rule: str) -> Refusal:

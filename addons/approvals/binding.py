@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from keyhatch.addons.approvals.content import Content
-from keyhatch.addons.wire import Headers
+from keyhatch.addons.wire import Headers, without
 from keyhatch.broker.protocol.approvals import HeldRequest
 from keyhatch.config.request import Request
 from keyhatch.config.verdict import NeedsApproval
@@ -43,7 +43,7 @@ _NEVER_SHOWN = frozenset({b"authorization", b"cookie"})
 
 
 def fingerprint(tool: str, needed: NeedsApproval, request: Request, content: Content) -> str:
-    headers = [(name.hex(), value.hex()) for name, value in _bound_headers(needed, request)]
+    headers = [(name.hex(), value.hex()) for name, value in _bound_headers(request)]
     body = sha256(content.data).hexdigest(), content.size
     return _digest(
         tool, needed.allow.action, needed.allow.credential, request.method, request.url, headers, body
@@ -60,7 +60,7 @@ def portray(
     tool: str, needed: NeedsApproval, request: Request, content: Content, mask: Callable[[str], str]
 ) -> HeldRequest:
     """Text is masked before it is cut, or the front half of a secret would no longer be recognised."""
-    fields = _bound_headers(needed, request)
+    fields = _bound_headers(request)
     headers = [(mask(name.decode("latin-1")), _shown(name, value, mask)) for name, value in fields]
     shown = [(name[:_LONGEST_HEADER], value[:_LONGEST_HEADER]) for name, value in headers[:_MOST_HEADERS]]
     preview = mask(content.text)
@@ -81,12 +81,9 @@ def portray(
     )
 
 
-def _bound_headers(needed: NeedsApproval, request: Request) -> Headers:
-    # Where a credential is attached, the sandbox's own Authorization never leaves, and a signer changes it
-    # for each attempt. Anywhere else it decides whose account is acted on.
-    unbound = _UNBOUND_HEADERS | {b"authorization"} if needed.allow.credential else _UNBOUND_HEADERS
-    fields = ((name.lower(), value) for name, value in request.headers)
-    return tuple(sorted((field for field in fields if field[0] not in unbound), key=lambda field: field[0]))
+def _bound_headers(request: Request) -> Headers:
+    fields = ((name.lower(), value) for name, value in without(tuple(request.headers), _UNBOUND_HEADERS))
+    return tuple(sorted(fields, key=lambda field: field[0]))
 
 
 def _shown(name: bytes, value: bytes, mask: Callable[[str], str]) -> str:

@@ -69,8 +69,9 @@ class Briefing(BaseModel, frozen=True):
 
 
 async def brief(lineup: Lineup, caller: Caller) -> Briefing:
-    limits = await lineup.limits.remaining(caller)
-    refusals = await lineup.audit.recent_refusals(caller)
+    async with lineup.briefings.of(caller.task):
+        limits = await lineup.limits.remaining(caller)
+        refusals = await lineup.audit.recent_refusals(caller)
     policy, params = lineup.link.policy, caller.grant.params
     tool = policy.tools.get(caller.tool)
     allows, denies = (tool.rules, (*tool.denies, *policy.denies)) if tool else ((), ())

@@ -10,9 +10,7 @@ import zstandard
 
 from keyhatch.addons.approvals.binding import LONGEST_PREVIEW, fingerprint, portray, scope
 from keyhatch.addons.approvals.content import Content
-from keyhatch.addons.approvals.room import WaitingRoom
 from keyhatch.config.git import parse_push
-from keyhatch.config.refusal import Code, Refused
 from keyhatch.config.request import request_for
 from keyhatch.config.verdict import Action, Allow, NeedsApproval
 
@@ -68,11 +66,6 @@ def test_any_change_that_could_matter_is_another_request(change):
 )
 def test_a_retry_is_the_same_request(headers):
     assert fingerprint(*parts(headers=headers)) == fingerprint(*parts())
-
-
-def test_an_authorization_that_the_credential_replaces_is_not_bound():
-    resigned = parts(headers=HEADERS | {"Authorization": "Bearer two"}, needed=WITH_CREDENTIAL)
-    assert fingerprint(*resigned) == fingerprint(*parts(needed=WITH_CREDENTIAL))
 
 
 def test_a_widened_approval_does_not_outlast_its_policy_or_reach_another_rule():
@@ -154,21 +147,3 @@ def test_a_push_is_shown_as_its_refs_and_bound_without_its_pack():
         f"refs/tags/v1: create at {new}",
         f"refs/heads/x: delete (was {old})",
     ]
-
-
-def test_one_task_cannot_take_the_whole_room_and_seats_come_free():
-    room = WaitingRoom(8_000_000)
-    for _ in range(2):
-        with room.seat("greedy", 1_000_000), room.seat("other", 1_000_000):
-            with pytest.raises(Refused) as refused, room.seat("greedy", 1_000_000):
-                pass
-            assert refused.value.refusal.code is Code.RATE_LIMITED
-
-
-def test_all_tasks_together_cannot_pass_the_capacity():
-    room, seats = WaitingRoom(8_000_000), []
-    with pytest.raises(Refused):
-        for task in range(9):
-            seats.append(room.seat(str(task), 1_000_000))
-            seats[-1].__enter__()
-    assert len(seats) == 8

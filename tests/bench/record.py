@@ -19,8 +19,10 @@ import psutil
 
 from keyhatch.addons.audit import Audit
 from keyhatch.broker.audit.store import append_reports
+from keyhatch.broker.audit.tables import micros, records
 from keyhatch.config.settings.audit import AuditSettings
 from tests.harness.broker import RunningBroker
+from tests.harness.console import Session
 from tests.harness.postgres import Postgres
 from tests.harness.programs import KEYHATCH, clean_environment
 from tests.harness.record import allowed, refused, ship
@@ -43,12 +45,15 @@ def main():
         broker = stack.enter_context(RunningBroker(folder, POLICY, settings))
         tasks = [broker.task(tool) for tool in ("red", "blue") * 50]
         reports = traffic(tasks)
+        with broker.core.database.write() as connection:  # or every period would begin at the first record
+            connection.execute(records.update().values(time=micros(START)))
 
         fill(broker, reports, 0, size // 10, size)
         _, small = verify(broker, folder)
         fill(broker, reports, size // 10, size, size)
         print(f"{size:,} records in {'PostgreSQL' if on_postgres else 'SQLite'}")
         pages(broker, tasks[0])
+        console_pages(broker, tasks[0])
         seconds, large = verify(broker, folder)
         print(
             f"audit verify: {seconds:.1f} s; peak RSS {large:.0f} MB, and {small:.0f} MB for a tenth as many"
@@ -100,14 +105,30 @@ def pages(broker, task):
         "a team with no records": (no_one, {}),
     }
     for name, (api, query) in cases.items():
-        times = []
-        for _ in range(5):
-            started = time.perf_counter()
-            page = api.get("/v1/audit", params=query).raise_for_status().json()
-            times.append((time.perf_counter() - started) * 1000)
-        median = statistics.median(times)
-        figures = f"{len(page['records']):4} records, median {median:4.0f} ms, worst {max(times):4.0f} ms"
-        print(f"  {name:28}{figures}   under 200 ms: {verdict(median < 200)}")
+        measure(name, api, "/v1/audit", query)
+
+
+def console_pages(broker, task):
+    cases = {
+        "console: the latest": ("/audit", {}),
+        "console: text that is nowhere": ("/audit", {"text": "needle"}),
+        "console: a task's timeline": (f"/tasks/{task.id}", {}),
+        "console: a week's refusals": ("/refusals", {"last": "7d"}),
+    }
+    with Session(broker.url, broker.key("auditor")) as session:
+        for name, (path, query) in cases.items():
+            measure(name, session, path, query)
+
+
+def measure(name, client, path, query):
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        size = len(client.get(path, params=query).raise_for_status().content)
+        times.append((time.perf_counter() - started) * 1000)
+    median = statistics.median(times)
+    figures = f"{size / 1000:4.0f} KB, median {median:4.0f} ms, worst {max(times):4.0f} ms"
+    print(f"  {name:32}{figures}   under 200 ms: {verdict(median < 200)}")
 
 
 def verify(broker, folder):

@@ -4,12 +4,15 @@ import base64
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import pytest
 
 from tests.harness.git import GitServer, commit, git
+from tests.harness.http2 import H2Answer, H2Origin
 from tests.harness.origin import Origin
+from tests.harness.pki import Pki
 from tests.harness.programs import eventually
 from tests.harness.stack import Stack, refusal
 from tests.harness.workers import wait_for_workers
@@ -23,6 +26,7 @@ tools:
     allow:
       - {name: remove, host: api.test, methods: [DELETE], credential: bank}
       - {name: shell, host: api.test, methods: [GET], websocket: true, approval: required}
+      - {host: rpc.test, methods: [POST, DELETE]}
       - name: refund
         host: api.test
         methods: [POST]
@@ -37,10 +41,16 @@ tools:
 BANK_KEY = "bank-" + os.urandom(12).hex()
 
 
+@contextmanager
 def keyhatch(folder, hold):
     origins = {"api.test": Origin(), "git.test": Origin(GitServer(folder / "repositories"))}
     settings = {"proxy": {"workers": 2}, "broker": {"grace": "30s"}, "approvals": {"hold": hold}}
-    return Stack(folder, POLICY, origins, settings, env={"BANK_KEY": BANK_KEY})
+    pki = Pki(folder / "pki")
+    with (
+        H2Origin(lambda request: H2Answer([b"ok"]), pki.server_context("rpc.test")) as rpc,
+        Stack(folder, POLICY, origins | {"rpc.test": rpc}, settings, {"BANK_KEY": BANK_KEY}, pki) as stack,
+    ):
+        yield stack
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +136,33 @@ def test_a_changed_request_does_not_pass_under_the_approval(hasty):
     assert {refusal(response) for response in changed} == {"approval_pending"}
     assert client.post("/exact", json={"amount": 6000}).status_code == 200
     assert [json.loads(request.body) for request in arrived(hasty, "/exact")] == [{"amount": 6000}]
+
+
+def test_the_approver_sees_and_approves_what_will_be_sent(hasty):
+    task = hasty.task("clerk")
+    dropped = {"X-HTTP-Method-Override": "GET", "Proxy-Authorization": task.authorization()}
+    client_of(task).delete("/seen?_method=GET", headers=dropped | {"Authorization": "signed once"})
+    approval = decide(task, "approve")
+    assert client_of(task).delete("/seen", headers={"Authorization": "signed again"}).status_code == 200
+    [request] = arrived(hasty, "/seen")
+    assert approval["url"] == f"https://api.test{request.target}"
+    sent = {name.lower() for name in request.headers} - {"host", "authorization", "content-length"}
+    assert {name for name, _ in approval["headers"]} == sent
+
+
+def test_trailers_which_no_approver_sees_are_not_sent_under_an_approval(hasty):
+    task = hasty.task("clerk")
+
+    def send(method):
+        tunnel = task.tunnel("rpc.test")
+        head = b"%b / HTTP/1.1\r\nHost: rpc.test\r\nTE: trailers\r\nTransfer-Encoding: chunked" % method
+        tunnel.sendall(head + b"\r\n\r\n1\r\na\r\n0\r\nX-Force: yes\r\n\r\n")
+        return int(tunnel.recv(65536)[9:12])
+
+    assert (send(b"POST"), send(b"DELETE")) == (200, 403)
+    decide(task, "approve")
+    assert send(b"DELETE") == 200
+    assert [request.trailers for request in hasty.origins["rpc.test"].requests] == [{"x-force": "yes"}, {}]
 
 
 def test_a_small_refund_passes_and_a_large_one_is_shown_redacted(hasty):

@@ -1,5 +1,8 @@
 """What a sandbox reads about itself at keyhatch.internal."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.harness.origin import Origin
@@ -79,6 +82,13 @@ def test_it_tells_nothing_of_other_tools_tasks_or_sources(stack, task):
     page = task.client().get("https://keyhatch.internal/").text
     assert "api.test" in page
     assert not any(word in page for word in ("hidden", "theirs", "TRACKER", "a-value", task.token()))
+
+
+def test_a_task_that_reads_it_in_a_flood_is_paced(task):
+    client, started = task.client(), time.monotonic()
+    with ThreadPoolExecutor(21) as pool:
+        assert {page.status_code for page in pool.map(client.get, [PAGE] * 21)} == {200}
+    assert time.monotonic() - started >= 1
 
 
 def test_it_is_refused_like_anything_else(task):

@@ -54,6 +54,7 @@ tools:
       - {name: public, host: public.test, methods: [GET]}
       - {name: impostor, host: impostor.test, methods: [GET], credential: api}
       - {name: plain, host: api.test, scheme: http, methods: [GET]}
+      - {name: chat, host: chat.test, methods: [POST], body: {model: small}, max_body: 32MB}
       - {name: loopback, host: "127.0.0.1:9", methods: [GET]}
   other:
     allow:
@@ -276,6 +277,7 @@ class TestOneName:
             ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test:8443", "name_mismatch"),
             ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test@public.test", "name_mismatch"),
             ("api.test", "GET https://public.test/docs/a HTTP/1.1\r\nHost: api.test", "name_mismatch"),
+            ("api.test", "GET /docs/a HTTP/1.1\r\nHost: \uff41pi.te\u00adst", "name_mismatch"),
             ("public.test", "GET /docs/a HTTP/1.1\r\nHost: api.test", "name_mismatch"),
             ("api.test", "GET /docs/a HTTP/1.1\r\nHost: api.test\r\nHost: public.test", "bad_request"),
             ("api.test", "GET /docs/a HTTP/1.1", "bad_request"),
@@ -484,6 +486,18 @@ class TestBounded:
         eventually(lambda: origin.requests)
         origin.reading = None
         deaf.set()
+
+    def test_one_task_cannot_fill_the_memory_with_bodies_that_await_a_verdict(self, stack, task):
+        def offer(task):
+            head = b"Host: chat.test\r\nContent-Type: application/json\r\nContent-Length: 30000000"
+            tunnel = task.tunnel("chat.test")
+            return tunnel, raw(tunnel, b"POST / HTTP/1.1\r\nExpect: 100-continue\r\n%b\r\n\r\n" % head)[9:12]
+
+        tunnels, statuses = zip(*(offer(task) for _ in range(5)), strict=True)
+        assert statuses == (b"100", b"100", b"100", b"100", b"429")
+        assert offer(stack.task("reader"))[1] == b"100"
+        tunnels[0].close()
+        eventually(lambda: offer(task)[1] == b"100")
 
     def test_an_endless_header_is_refused(self, stack, task):
         answer = raw(
