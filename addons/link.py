@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from keyhatch.addons import probe
 from keyhatch.addons.reactions import Reaction, Reactions
-from keyhatch.broker.client.asynchronous import send
+from keyhatch.broker.client.asynchronous import Sender
 from keyhatch.broker.client.calls import Call
 from keyhatch.broker.client.transport import BrokerError, Brokers, http_options
 from keyhatch.broker.protocol.base import Event
@@ -52,12 +52,11 @@ class Link:
         self.grace = settings.broker.grace.total_seconds()
         self.reactions = Reactions(self._cut)
         self._ca_pem = ca_pem
-        self._brokers = Brokers(settings.broker.urls, allow_plain_http=settings.broker.allow_plain_http)
-        options = http_options(self._brokers, api_key.reveal(), settings.broker.ca_file)
-        self._polls = httpx.AsyncClient(**options)  # of its own, so that no flood of calls delays a heartbeat
-        self._calls = httpx.AsyncClient(
-            **options, limits=httpx.Limits(max_connections=_MOST_CALLS, max_keepalive_connections=8)
-        )
+        brokers = Brokers(settings.broker.urls, allow_plain_http=settings.broker.allow_plain_http)
+        options = http_options(brokers, api_key.reveal(), settings.broker.ca_file)
+        limits = httpx.Limits(max_connections=_MOST_CALLS, max_keepalive_connections=8)
+        self._calls = Sender(brokers, httpx.AsyncClient(**options, limits=limits))
+        self._polls = Sender(brokers, httpx.AsyncClient(**options))  # so that no call delays a heartbeat
         self._on_event: dict[str, list[Callable[[dict[str, Any]], Reaction]]] = defaultdict(list)
         self._on_policy: list[Callable[[Policy], None]] = []
         self._on_lost: list[Callable[[], None]] = []
@@ -118,7 +117,7 @@ class Link:
         """Raises `Refused`. Only a `repeatable` call goes to another broker once it may have reached one."""
         try:
             call = Call("POST", path, answer, body, repeatable=repeatable, timeout=timeout)
-            return await send(self._calls, self._brokers, call)
+            return await self._calls.send(call)
         except BrokerError as error:
             if error.refusal:
                 raise Refused(error.refusal) from None
@@ -133,9 +132,9 @@ class Link:
         finally:
             probing.cancel()
             self._lose()
+            await self._polls.aclose()
             with suppress(Refused):
                 await self.call("/v1/worker/leave", Farewell(worker=self.worker), Nothing, timeout=2)
-            await self._polls.aclose()
             await self._calls.aclose()
 
     async def _keep_probing(self) -> None:
@@ -173,7 +172,7 @@ class Link:
         # A broker that hangs must leave time to try another before the grace runs out.
         call = Call("POST", "/v1/worker/events", News, poll, timeout=self.grace * 0.4)
         sent = time.monotonic()
-        news = await send(self._polls, self._brokers, call)
+        news = await self._polls.send(call)
         await self._apply(news)
         if not news.more:
             await self._serve_until(sent + self.grace)

@@ -21,7 +21,7 @@ class State:
     def prepare(self) -> None:
         """Make what is missing. A folder that exists keeps the owner and mode that the operator gave it."""
         try:
-            new = not self.folder.exists()
+            new = set(self.folder.glob("*")) <= {self.proxy}  # the proxy may have come first
             for folder in (self.folder, self.broker, self.proxy):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             if new:  # it is often made inside a repository

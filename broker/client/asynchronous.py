@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import httpx
 from pydantic import BaseModel
@@ -27,8 +27,9 @@ class AsyncClient:
         ca_file: str | Path | None = None,
         allow_plain_http: bool = False,
     ) -> None:
-        self._brokers = Brokers(url or calls.default_url(), allow_plain_http=allow_plain_http)
-        self._http = httpx.AsyncClient(**http_options(self._brokers, api_key or calls.default_key(), ca_file))
+        brokers = Brokers(url or calls.default_url(), allow_plain_http=allow_plain_http)
+        options = http_options(brokers, api_key or calls.default_key(), ca_file)
+        self._sender = Sender(brokers, httpx.AsyncClient(**options))
         self._endings: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -40,7 +41,7 @@ class AsyncClient:
     async def aclose(self) -> None:
         if self._endings:
             await asyncio.wait(self._endings)
-        await self._http.aclose()
+        await self._sender.aclose()
 
     @asynccontextmanager
     async def task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> AsyncIterator[StartedTask]:
@@ -55,31 +56,31 @@ class AsyncClient:
             await asyncio.shield(ending)
 
     async def start_task(self, tools: Sequence[str], **options: Unpack[TaskOptions]) -> StartedTask:
-        return await send(self._http, self._brokers, calls.start_task(tools, options))
+        return await self._sender.send(calls.start_task(tools, options))
 
     async def get_task(self, task_id: str) -> Task:
-        return await send(self._http, self._brokers, calls.get_task(task_id))
+        return await self._sender.send(calls.get_task(task_id))
 
     async def list_tasks(self, *, state: str | None = None, tool: str | None = None) -> AsyncIterator[Task]:
         after: int | None = 0
         while after is not None:
-            page = await send(self._http, self._brokers, calls.list_tasks(state, tool, after))
+            page = await self._sender.send(calls.list_tasks(state, tool, after))
             for task in page.tasks:
                 yield task
             after = page.next
 
     async def renew_task(self, task_id: str, ttl: str | timedelta) -> Task:
-        return await send(self._http, self._brokers, calls.renew_task(task_id, ttl))
+        return await self._sender.send(calls.renew_task(task_id, ttl))
 
     async def end_task(self, task_id: str, reason: str | None = None) -> Task:
-        return await send(self._http, self._brokers, calls.end_task(task_id, reason))
+        return await self._sender.send(calls.end_task(task_id, reason))
 
     async def call[T: BaseModel](
         self, method: str, path: str, answer: type[T], body: Body = None, *, query: Query | None = None
     ) -> T:
         """Any other call of the API."""
         call = Call(method, path, answer, body, query or {}, repeatable=method == "GET")
-        return await send(self._http, self._brokers, call)
+        return await self._sender.send(call)
 
     async def _end_once_started(self, starting: asyncio.Task[StartedTask]) -> None:
         await asyncio.wait([starting])
@@ -87,10 +88,40 @@ class AsyncClient:
             await self.end_task(starting.result().id)
 
 
-async def send[T: BaseModel](http: httpx.AsyncClient, brokers: Brokers, call: Call[T]) -> T:
-    attempts = Attempts(call, brokers)
-    while True:
-        try:
-            return read(await http.request(**call.to(attempts.url)), call.answer)
-        except (httpx.HTTPError, BrokerError) as error:
-            attempts.failed(error)
+class Sender:
+    """Sends calls, each in a task of its own that outlives a caller who is cancelled.
+
+    Cancelled at the wrong moment, httpcore never frees the connection's place in its pool, and a pool that
+    has lost them all fails every call from then on. A call's own timeout bounds its task.
+    """
+
+    def __init__(self, brokers: Brokers, http: httpx.AsyncClient) -> None:
+        self._brokers = brokers
+        self._http = http
+        self._sending: set[asyncio.Task[Any]] = set()
+
+    async def send[T: BaseModel](self, call: Call[T]) -> T:
+        sending = asyncio.create_task(self._attempt(call))
+        self._sending.add(sending)
+        sending.add_done_callback(self._sent)
+        await asyncio.wait([sending])  # unlike awaiting the task itself, this does not pass a cancellation on
+        return sending.result()
+
+    async def aclose(self) -> None:
+        for sending in self._sending:
+            sending.cancel()
+        await asyncio.gather(*self._sending, return_exceptions=True)
+        await self._http.aclose()
+
+    def _sent(self, sending: asyncio.Task[Any]) -> None:
+        self._sending.discard(sending)
+        if not sending.cancelled():
+            sending.exception()  # or asyncio would log a failure whose caller has left
+
+    async def _attempt[T: BaseModel](self, call: Call[T]) -> T:
+        attempts = Attempts(call, self._brokers)
+        while True:
+            try:
+                return read(await self._http.request(**call.to(attempts.url)), call.answer)
+            except (httpx.HTTPError, BrokerError) as error:
+                attempts.failed(error)

@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from functools import partial
 from ipaddress import ip_address
 
 import pytest
@@ -10,7 +11,7 @@ from keyhatch.broker import events
 from keyhatch.broker.access import requires
 from keyhatch.broker.protocol.base import Event
 from keyhatch.broker.protocol.keys import Role
-from keyhatch.broker.protocol.workers import Nothing
+from keyhatch.broker.protocol.workers import Nothing, SigningKeys
 from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Code, Refusal, Refused
 from keyhatch.config.secret import Secret
@@ -78,6 +79,19 @@ async def test_a_call_raises_the_brokers_refusal_and_any_other_failure_refuses_t
         with pytest.raises(Refused) as refused:
             await link.call("/v1/worker/missing", Nothing(), Nothing)
         assert refused.value.refusal.code == "broker_unavailable"
+
+
+async def test_callers_that_are_cancelled_use_up_no_connections(broker, monkeypatch):
+    monkeypatch.setattr("keyhatch.addons.link._MOST_CALLS", 4)
+    async with broker.worker() as (link, _):
+        call = partial(link.call, "/v1/worker/signing-keys", Nothing(), SigningKeys)
+        for steps in [*range(20)] * 5:
+            caller = asyncio.create_task(call())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            caller.cancel()
+            await asyncio.wait([caller])
+        assert isinstance(await call(), SigningKeys)
 
 
 async def test_a_reaction_that_fails_cuts_everything_before_it_is_acknowledged(broker):
