@@ -20,6 +20,8 @@ class ProxyLimits(Model):
     idle_timeout: Duration = timedelta(minutes=15)
     """For a request, a WebSocket or a tunnel through which nothing passes."""
     websocket_message: Annotated[Size, Field(ge=1024)] = 2**24
+    held_bodies: Annotated[Size, Field(ge=140_000_000)] = 512_000_000
+    """Request bodies that a worker reads ahead to decide, scan or sign. One task may take a quarter."""
     unauthenticated_connections: PositiveInt = 256
     """From one address to one worker."""
     connections: PositiveInt = 4096

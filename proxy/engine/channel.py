@@ -56,7 +56,7 @@ class Channel(asyncio.Protocol):
 
     @property
     def speaks_h2(self) -> bool:
-        return self.tls is not None and self.tls.conn.alpn == H2
+        return self.tls is not None and self.tls.protocol == H2
 
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver

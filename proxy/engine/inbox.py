@@ -6,6 +6,7 @@ from collections.abc import Callable
 from keyhatch.addons.wire import Headers, ResponseHead
 from keyhatch.proxy.engine.failures import Malformed
 
+_NOTHING = memoryview(b"")
 _MOST_HEADS = 16
 _SMALL = 4096  # pieces are joined up to this size, or tiny frames would cost far more than they count
 PIECE = 2**18
@@ -18,7 +19,7 @@ class Inbox:
     def __init__(self, on_taken: Callable[[int], None]) -> None:
         self._on_taken = on_taken
         self._pieces: list[bytes | bytearray] = []
-        self._peeked = memoryview(b"")
+        self._peeked = _NOTHING
         self._waiter: asyncio.Future[None] | None = None
         self.backlog = 0
         """How many bytes no task has asked for."""
@@ -79,7 +80,7 @@ class Inbox:
             self.take_all()
 
     def take_all(self) -> bytes:
-        data, self._peeked = bytes(self._peeked), memoryview(b"")
+        data, self._peeked = bytes(self._peeked), _NOTHING
         return data + self._take(self.backlog) if self.backlog else data
 
     async def head(self) -> ResponseHead:
@@ -90,7 +91,7 @@ class Inbox:
     async def read(self) -> bytes:
         """The next piece, which is empty only at the end."""
         if self._peeked:
-            data, self._peeked = self._peeked[:PIECE], self._peeked[PIECE:] or memoryview(b"")
+            data, self._peeked = self._peeked[:PIECE], self._peeked[PIECE:] or _NOTHING
             return bytes(data)
         while not self.backlog:
             if self.ended:

@@ -8,6 +8,7 @@ from mitmproxy import http
 from mitmproxy.connection import Client, ConnectionState
 from mitmproxy.options import Options
 from mitmproxy.proxy.context import Context
+from mitmproxy.proxy.layer import Layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class _Options:
 setattr(http.MessageData, "__post_init__", lambda self: None)  # noqa: B010
 
 _OPTIONS = cast(Options, _Options())
-# A layer uses its connection only to address commands, and each of ours has a socket to itself.
+# A layer uses its connection to address commands and to note what nothing here reads, so all share one.
 _SHARED = Context(Client(peername=("", 0), sockname=("", 0), state=ConnectionState.OPEN), _OPTIONS)
 
 
@@ -31,3 +32,9 @@ def new_context() -> Context:
     context = copy(_SHARED)
     context.layers = []
     return context
+
+
+def unhook(layer: Layer) -> None:
+    """Free what a layer keeps for its place in a stack and for waiting on hooks, a kilobyte or so."""
+    layer.context.layers.clear()
+    del layer._paused_event_queue

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from copy import copy
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +16,7 @@ from OpenSSL import SSL, crypto
 from keyhatch.config.names import normalise_host
 from keyhatch.proxy.ca import Authority
 from keyhatch.proxy.ca_files import read_certificates
-from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.layers import new_context, unhook
 
 H1, H2 = b"http/1.1", b"h2"
 _OPENSSL = cast(Any, SSL)._lib  # for the few calls that pyOpenSSL does not wrap
@@ -55,11 +54,15 @@ class Tls(TLSLayer):
 
     def __init__(self, connection: SSL.Connection) -> None:
         context = new_context()
-        super().__init__(context, copy(context.client))
-        context.layers.clear()
+        super().__init__(context, context.client)
+        unhook(self)
         self.tls = connection
         self.established = False
         self.peer_closed = False
+
+    @property
+    def protocol(self) -> bytes:
+        return self.tls.get_alpn_proto_negotiated()
 
     @property
     def server_name(self) -> str | None:
@@ -115,7 +118,6 @@ class Tls(TLSLayer):
         self.established, error = yield from self.receive_handshake_data(data)
         if error:
             raise TlsFailed(error)
-        self.conn.certificate_list = []
 
     def _output(self, expected: int) -> bytes:
         """All that OpenSSL has to send. A short read shows that it is all, which saves an exception."""

@@ -53,6 +53,8 @@ class ClientHttp1(Http1[ResponseHead], ClientConnection):
             self.channel.close()
         elif self._layer.buf:
             self.channel.redeliver()
+        elif self._layer.state == self._layer.wait:
+            self._layer.restart()
 
     def wind_down(self) -> None:
         self._closing = True

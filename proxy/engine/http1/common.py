@@ -15,7 +15,7 @@ from keyhatch.proxy.engine import heads
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.failures import HeadTooLarge, Malformed
 from keyhatch.proxy.engine.inbox import PIECE, Inbox
-from keyhatch.proxy.engine.layers import new_context
+from keyhatch.proxy.engine.layers import new_context, unhook
 from keyhatch.proxy.engine.stream import Connection, Stream
 
 CHUNKED = ((b"Transfer-Encoding", b"chunked"),)
@@ -72,7 +72,7 @@ class Http1[Head](Connection[Head]):
         self._stream: Stream[Head] | None = None
         self._chunked = self._closing = False
         layer.limit, layer.buf, layer.stream_id = limit, _Buffer(), 1
-        layer.context.layers.clear()
+        unhook(layer)
         layer.restart()
 
     def received(self, data: bytes) -> None:

@@ -23,6 +23,7 @@ from keyhatch.config.refusal import Refused
 from keyhatch.proxy.engine import heads
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.failures import Malformed
+from keyhatch.proxy.engine.layers import unhook
 from keyhatch.proxy.engine.stream import Connection, Stream
 
 _MOST_STREAMS = 100
@@ -97,7 +98,7 @@ class Http2[Head](Connection[Head]):
         self._streams: dict[int, Stream[Head]] = {}
         self._while_blocked = 0
         self._h2 = layer.h2_conn = _StateMachine(layer.h2_conf, limit)
-        layer.context.layers.clear()
+        unhook(layer)
         self._h2.initiate_connection()
         self._flush()
 
