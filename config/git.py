@@ -40,7 +40,8 @@ def parse_push(data: bytes) -> Push:
     if lines:
         lines[0], _, capabilities = lines[0].partition(b"\0")
     commands, offered = tuple(map(_command, lines)), frozenset(capabilities.decode("latin-1").split())
-    options, end = _packets(data, end) if "push-options" in offered else ([], end)
+    # git also finds the capability in `push-options=1`, and older versions anywhere in the list.
+    options, end = _packets(data, end) if b"push-options" in capabilities else ([], end)
     return Push(
         commands, offered, tuple(line.decode(errors="backslashreplace") for line in options), data[:end]
     )

@@ -98,7 +98,7 @@ class PathShapes:
     lax: tuple[Shape, ...]
 
     def match(self, path: Readings) -> tuple[bool, bool]:
-        """As it was sent, and decoded. The two differ only where a slash is encoded."""
+        """As it was sent, and decoded. The two differ only in an unusual path."""
         split = self.split.matches(path.split)
         alike = path.decoded is path.split and self.decoded is self.split
         return split, split if alike else self.decoded.matches(path.decoded)

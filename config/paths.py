@@ -13,14 +13,14 @@ type Segments = tuple[str, ...]
 LONGEST_PATH = 16_000
 
 _UNUSUAL = re.compile(r"[%;\\]|//|/\.\.?(?:/|$)")
-_PARAMETERS = re.compile(r";[^/]*")
+_SEPARATOR = re.compile(r"\\|%2f|%5c", re.IGNORECASE)
 _MOST_DECODINGS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Readings:
     split: Segments  # split at slashes and then decoded, so that %2F stays inside its segment
-    decoded: Segments  # decoded and then split
+    decoded: Segments  # decoded and then split, at backslashes too, and with no ;parameters
     lax: tuple[Segments, ...]  # case folded, with no empty segment and no ;parameters
 
 
@@ -33,7 +33,7 @@ def read_path(path: str) -> Readings:
         folded = path.lower().strip("/")
         return Readings(segments, segments, (tuple(folded.split("/")) if folded else (),))
     lax = tuple(dict.fromkeys(_fold(reading) for reading in _lax_readings(path)))
-    return Readings(_without_dots(_split(path)), _without_dots(_decode(path)[1:].split("/")), lax)
+    return Readings(_without_dots(_split(path)), _without_dots(_decoded(path)), lax)
 
 
 def _decode(text: str) -> str:
@@ -44,6 +44,11 @@ def _split(path: str) -> list[str]:
     return [_decode(segment) for segment in path[1:].split("/")]
 
 
+def _decoded(path: str) -> list[str]:
+    """Tomcat serves /users for `/users;.whl`, and IIS reads a backslash as a slash."""
+    return [segment.partition(";")[0] for segment in _decode(path)[1:].replace("\\", "/").split("/")]
+
+
 def _without_dots(segments: list[str]) -> Segments:
     """RFC 3986 section 5.2.4, for the single dots that apt sends."""
     *folders, last = segments
@@ -51,12 +56,11 @@ def _without_dots(segments: list[str]) -> Segments:
 
 
 def _lax_readings(path: str) -> list[list[str]]:
-    """Servers differ in how often they decode, whether a backslash separates, and when parameters go."""
-    readings = []
-    for form in dict.fromkeys((path, _PARAMETERS.sub("", path))):
-        for text in _decodings(form):
-            readings += [_split(text), _split(text.replace("\\", "/"))]
-    return readings
+    """Servers differ in how often they decode, and in whether a backslash separates."""
+    forms = _decodings(path)
+    if any(_SEPARATOR.search(segment.partition(";")[2]) for form in forms for segment in form.split("/")):
+        raise ValueError("a ;parameter in the path holds an encoded slash or a backslash")
+    return [_split(text) for form in forms for text in (form, form.replace("\\", "/"))]
 
 
 def _decodings(path: str) -> list[str]:

@@ -5,7 +5,6 @@ Every operation in a document counts, whichever `operationName` picks, and so do
 
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from itertools import islice
 
 from graphql import GraphQLError
 from graphql import language as gql
@@ -22,10 +21,23 @@ _STORED = ("id", "doc_id", "documentId", "queryId")  # these name a query that o
 type _Members = dict[str, Json]
 
 
+class _Budget:
+    """Fragments and variables repeat what the request holds once, so what they expand to is counted."""
+
+    def __init__(self, size: int) -> None:
+        self._nodes, self._characters = MOST_TOKENS, 100_000 + 4 * size
+
+    def spend(self, *, nodes: int = 0, characters: int = 0) -> None:
+        self._nodes -= nodes
+        self._characters -= characters
+        if self._nodes < 0 or self._characters < 0:
+            raise Unreadable("its GraphQL fragments or variables expand too far")
+
+
 def read_root_fields(body: Body) -> list[RootField]:
     queries = _queries(body)
-    steps = iter(range(MOST_TOKENS))
-    return [field for query in queries for field in _fields(query, MOST_TOKENS // len(queries), steps)]
+    budget = _Budget(len(body.data) + len(body.request.query))
+    return [field for query in queries for field in _fields(query, MOST_TOKENS // len(queries), budget)]
 
 
 def _queries(body: Body) -> list[Json]:
@@ -42,7 +54,7 @@ def _queries(body: Body) -> list[Json]:
     return document if isinstance(document, list) else [document]
 
 
-def _fields(value: Json, tokens: int, steps: Iterator[int]) -> Iterator[RootField]:
+def _fields(value: Json, tokens: int, budget: _Budget) -> Iterator[RootField]:
     request = envelope(value, _KEYS)
     text, variables = request.get("query"), request.get("variables") or {}
     extensions = envelope(request.get("extensions") or {}, ("persistedQuery",))
@@ -52,7 +64,7 @@ def _fields(value: Json, tokens: int, steps: Iterator[int]) -> Iterator[RootFiel
         raise Unreadable("`variables` must be an object")
     operations, fragments = _parse(text, tokens)
     for operation in operations:
-        yield from _Operation(operation, fragments, variables, steps).root_fields()
+        yield from _Operation(operation, fragments, variables, budget).root_fields()
 
 
 def _parse(
@@ -82,9 +94,9 @@ class _Operation:
         node: gql.OperationDefinitionNode,
         fragments: dict[str, gql.FragmentDefinitionNode],
         variables: _Members,
-        steps: Iterator[int],
+        budget: _Budget,
     ) -> None:
-        self._node, self._fragments, self._given, self._steps = node, fragments, variables, steps
+        self._node, self._fragments, self._given, self._budget = node, fragments, variables, budget
         self._defaults = _by_name(
             (each.variable.name.value, each.default_value) for each in node.variable_definitions or ()
         )
@@ -97,8 +109,9 @@ class _Operation:
 
     def _select(self, selections: gql.SelectionSetNode) -> Iterator[gql.FieldNode]:
         for node in selections.selections:
-            self._step()
+            self._budget.spend(nodes=1)
             if isinstance(node, gql.FieldNode):
+                self._budget.spend(characters=len(node.name.value))
                 yield node
             elif isinstance(node, gql.InlineFragmentNode):
                 yield from self._select(node.selection_set)
@@ -107,12 +120,9 @@ class _Operation:
             else:
                 raise Unreadable("it uses a GraphQL fragment that it does not define")
 
-    def _step(self) -> None:
-        if not list(islice(self._steps, 1)):
-            raise Unreadable("its GraphQL fragments expand too far")
-
     def _members(self, nodes: Iterable[gql.ArgumentNode | gql.ObjectFieldNode]) -> _Members:
         named = _by_name((node.name.value, node.value) for node in nodes)
+        self._budget.spend(characters=sum(map(len, named)))
         return {name: self._value(node) for name, node in named.items() if not self._is_unset(node)}
 
     def _is_unset(self, node: gql.ValueNode) -> bool:
@@ -121,7 +131,7 @@ class _Operation:
         return node.name.value not in self._given and self._defaults.get(node.name.value) is None
 
     def _value(self, node: gql.ValueNode | None) -> Json:
-        self._step()
+        self._budget.spend(nodes=1)
         match node:
             case gql.VariableNode():
                 return self._variable(node.name.value)
@@ -130,15 +140,20 @@ class _Operation:
             case gql.ListValueNode():
                 return [self._value(item) for item in node.values]
             case gql.IntValueNode() | gql.FloatValueNode():
+                self._budget.spend(characters=len(node.value))
                 return _number(node.value)
             case gql.StringValueNode() | gql.EnumValueNode() | gql.BooleanValueNode():
+                self._budget.spend(characters=len(str(node.value)))
                 return node.value
         return None
 
     def _variable(self, name: str) -> Json:
         if name not in self._defaults:
             raise Unreadable("it uses a GraphQL variable that it does not declare")
-        return self._given[name] if name in self._given else self._value(self._defaults[name])
+        if name not in self._given:
+            return self._value(self._defaults[name])
+        self._budget.spend(characters=len(repr(self._given[name])))
+        return self._given[name]
 
 
 def _number(text: str) -> Decimal:

@@ -54,10 +54,9 @@ def too_large(rule: Rule) -> Refusal:
 
 
 def ambiguous(tool: Tool, request: Request) -> Refusal:
-    message = (
-        f"{tool.name} may not use this path on {request.authority}: it has two readings, as sent and decoded."
-    )
-    return Refusal(Code.PATH_NOT_ALLOWED, "builtin/ambiguous-path", f"{message} Do not encode its slashes.")
+    message = f"{tool.name} may not use this path on {request.authority}: servers read it in two ways."
+    advice = "Send it with no encoded slash, backslash or semicolon."
+    return Refusal(Code.PATH_NOT_ALLOWED, "builtin/ambiguous-path", f"{message} {advice}")
 
 
 def unmatched(tool: Tool, request: Request, params: Params, matches: Matches) -> Refusal:

@@ -33,5 +33,6 @@ deny:
   - {<<: *fetching, name: search-models, body: {model: {like: ["*search*"]}}}
   - {<<: *fetching, name: stored-prompts, body: {prompt.id: {present: true}}}
   - {<<: *fetching, name: chat-image-urls, body: {"messages.**.image_url.url": {unlike: ["data:*"]}}}
+  - {<<: *fetching, name: bare-image-urls, body: {"messages.**.image_url": {like: ["*://*"]}}}
   - {<<: *fetching, name: image-urls, body: {"input.**.image_url": {unlike: ["data:*"]}}}
   - {<<: *fetching, name: file-urls, body: {"input.**.file_url": {present: true}}}

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from keyhatch.config.credential import Credential
 from keyhatch.config.draft.preset_use import goes_to
 from keyhatch.config.model import format_duration
-from keyhatch.config.overlap import host_covers
+from keyhatch.config.names import HostPattern
+from keyhatch.config.overlap import common_host, host_covers
 from keyhatch.config.patterns import Exemption, Place
 from keyhatch.config.policy import Policy
 from keyhatch.config.review.gains import Gain
 from keyhatch.config.review.suspects import loosened_limits
 from keyhatch.config.review.view import View
+from keyhatch.config.rules import EVERY_PATH
 from keyhatch.config.text import some
 
 
@@ -103,12 +105,11 @@ def _raised(key: str, old: object, new: object) -> Gain:
 
 
 def _opened_to_other_accounts(before: View, after: View) -> list[str]:
-    reached = {
-        scope.host for scope in after.allows if not scope.rule.anonymous and not scope.host.is_wildcard
-    }
-    return sorted(
-        host.name
-        for host in reached
-        if before.policy.has_credential_on(before.tool.name, host.name, host.port or 443)
-        and not after.policy.has_credential_on(after.tool.name, host.name, host.port or 443)
-    )
+    """The hosts that had a credential, have none now, and can still be reached."""
+    had, has = ({scope.host for scope in view.allows if scope.rule.credential} for view in (before, after))
+    lost = [host for host in had - has if not any(after.tool.credential_index.over(host, EVERY_PATH))]
+    reached = {scope.host for scope in after.allows if not scope.rule.anonymous} - has
+    # Plain HTTP to a credential's host is guarded along with it.
+    secure = {HostPattern(host.name, 443) if host.port == 80 else host for host in reached}
+    common = filter(None, (common_host(a, b) for a in lost for b in secure))
+    return sorted({host.name for host in common if not any(host_covers(kept, host) for kept in has)})

@@ -223,6 +223,11 @@ class TestGit:
     def test_a_push_is_confined_to_its_refs(self, body, expected):
         assert verdict(self.policy, "POST /r.git/git-receive-pack", body) == expected
 
+    @pytest.mark.parametrize("capability", ["push-options=1", "ppush-options"])
+    def test_push_options_are_found_wherever_git_would_find_them(self, capability):
+        body = packets(f"{OLD} {NEW} refs/heads/agent/x\0{capability}", "", "ci.skip", "")
+        assert "push options" in ask(self.policy, "POST /", body).message
+
     def test_the_pack_is_never_waited_for(self):
         head = parse_request(b"POST", "https", "api.test", 443, b"/r.git/git-receive-pack", has_body=True)
         size = decide(self.policy, Grant("t"), head).size
@@ -307,6 +312,12 @@ class TestGraphQL:
     )
     def test_no_disguise_gets_another_through(self, body):
         assert verdict(self.policy, "POST /", body) == "body_not_allowed"
+
+    @pytest.mark.parametrize(("uses", "expected"), [(2, "allow"), (100, "body_not_allowed")])
+    def test_a_large_variable_may_not_be_repeated_without_end(self, uses, expected):
+        query = "query($v: Big) {" + ' repository(owner: "acme", v: $v)' * uses + "}"
+        body = {"query": query, "variables": {"v": {f"k{number}": 1 for number in range(5000)}}}
+        assert verdict(self.policy, "POST /", body) == expected
 
     def test_a_query_in_the_url_or_as_the_whole_body_is_read_too(self):
         variable = {

@@ -116,7 +116,7 @@ def test_an_encoded_slash_is_allowed_only_if_both_readings_get_the_same_verdict(
         *(
             "/%2561dmin/users",
             "/./admin/./users",
-            "/admin;a%2Fb/users",
+            "/admin%3Bv/users",
             "/adm%C4%B1n/users",
             "/admin/users%20",
         ),
@@ -132,6 +132,24 @@ def test_an_encoded_slash_is_allowed_only_if_both_readings_get_the_same_verdict(
 )
 def test_a_restriction_holds_however_a_lax_server_might_read_the_path(path, allow, deny, expected):
     assert verdict(policy_of(POST, *allow, deny=deny), f"POST {path}", {"role": "admin"}) == expected
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/api/users;.whl",
+        "/api/users%3B.whl",
+        "/api/users;%2Fa.whl",
+        "/api/users%3B%5Ca.whl",
+        "/a/b\\c",
+        "/a/b%5cc",
+        "/a/;v",
+    ],
+)
+def test_nothing_is_granted_that_a_server_could_read_as_another_path(path):
+    policy = policy_of(GET | {"paths": ["/**/*.whl", "/a/*"]})
+    assert ask(policy, f"GET {path}").decision == "deny"
+    assert verdict(policy, "GET /a/b;jsessionid=1") == "allow"
 
 
 def test_another_spelling_of_a_restricted_path_is_granted_nothing():

@@ -181,6 +181,7 @@ def test_options_confine_a_push_and_a_preset_can_be_used_twice():
         ),
         ("openai", "responses", {"input": [{"content": [{"image_url": "https://y.test"}]}]}),
         ("openai", "chat/completions", {"web_search_options": {}}),
+        ("openai", "chat/completions", {"messages": [{"content": [{"image_url": "https://y.test"}]}]}),
         (
             "openai",
             "chat/completions",

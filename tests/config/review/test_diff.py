@@ -134,6 +134,14 @@ def test_a_change_of_credential_is_a_widening_and_of_its_source_cannot_be_told()
     assert "env TEST_SECRET is now env ADMIN_SECRET" in change.summary
 
 
+@pytest.mark.parametrize("guarded", ["a.x.test", "*.x.test"])
+@pytest.mark.parametrize("reached", ["a.x.test", "*.x.test"])
+def test_taking_the_last_credential_off_a_host_opens_it_to_other_accounts(guarded, reached):
+    write = POST | {"host": reached}
+    old = policy_of(GET | {"host": guarded, "credential": "one"}, write)
+    assert summary(old, policy_of(write)) == [("widening", "credential"), ("narrowing", "request")]
+
+
 def test_less_scanning_is_a_widening():
     assert summary(policy_of(), policy_of(patterns={"exceptions": {"host": "y.test"}})) == [
         ("widening", "scanning")
