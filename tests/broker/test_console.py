@@ -230,6 +230,19 @@ def test_the_form_passes_on_the_reason_and_the_widening_and_a_second_press_is_to
     assert "already approved" in session.submit(url).text
 
 
+def test_an_approval_in_force_stays_in_view_after_later_decisions(broker, visit, monkeypatch):
+    monkeypatch.setattr("keyhatch.broker.console.pages.approvals._HISTORY", 1)
+    session, (widened, older, newer) = visit("approver"), (busy_task(broker) for _ in range(3))
+    after = session.submit(widened.path("/approvals/{approval}/approve"), **{"for": "10m"}).headers[
+        "Location"
+    ]
+    assert "all else that this task sends under red/allow[0]" in session.get(broker.url + after).text
+    for case in (older, newer):
+        session.submit(case.path("/approvals/{approval}/deny"))
+    page = session.get("/approvals").text
+    assert [case.approval in page for case in (widened, older, newer)] == [True, False, True]
+
+
 def test_observe_mode_is_flagged_on_its_tasks_and_its_requests(broker, visit):
     task, session = broker.task("blue"), visit(tools=["blue"])
     ship(broker, allowed(task, decision="observe"))

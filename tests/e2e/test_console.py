@@ -114,3 +114,19 @@ def test_every_page_fits_its_screen_in_the_systems_colours(stack, page, width, s
         assert paper in page.evaluate("getComputedStyle(document.body).background")
     task.end()
     curl.communicate()
+
+
+def test_the_second_half_of_a_double_click_does_not_approve_the_next_request(stack, page):
+    task = stack.task("janitor")
+    curl = curl_delete(task, "/next")
+    approve = page.get_by_role("button", name="Approve")
+    approve.wait_for()
+    clock = page.context.new_cdp_session(page)
+    clock.send("Animation.setPlaybackRate", {"playbackRate": 0})  # so that the page stays just loaded
+    page.reload()
+    approve.click(force=True)
+    page.get_by_label("Reason").fill("seen now")
+    clock.send("Animation.setPlaybackRate", {"playbackRate": 1})
+    page.get_by_role("button", name="Deny").click()
+    assert "approval_denied" in curl.communicate()[0]
+    assert arrived(stack, "/next") == []

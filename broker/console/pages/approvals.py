@@ -12,7 +12,7 @@ from keyhatch.broker.approvals.store import PENDING, approvals
 from keyhatch.broker.console.render import APPROVALS, go_to, render
 from keyhatch.broker.console.visitor import Form, Visitor, signed_in
 from keyhatch.broker.paging import Paged
-from keyhatch.broker.protocol.approvals import ApprovalState, Consent, Denial
+from keyhatch.broker.protocol.approvals import Approval, ApprovalState, Consent, Denial
 from keyhatch.broker.protocol.base import Line
 from keyhatch.broker.protocol.keys import Key, Role
 
@@ -20,7 +20,7 @@ router = APIRouter(prefix="/approvals")
 
 Reader = Annotated[Visitor, signed_in(*APPROVALS.roles)]
 Approver = Annotated[Visitor, signed_in(Role.APPROVER)]
-_HISTORY = 20
+_HISTORY, _MOST_IN_FORCE = 20, 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ def queue(
             "approvals.html",
             pending=store.listed(connection, visitor.key, page, ApprovalState.PENDING),
             waiting=_waiting(connection, visitor.key),
-            history=store.newest(connection, visible, ~PENDING, limit=_HISTORY),
+            history=_history(connection, visible),
             decided=store.get(connection, decided, visible) if decided else None,
         )
 
@@ -72,6 +72,15 @@ async def deny(approval_id: Line, visitor: Approver, form: Form, broker: Current
     denial = Denial(reason=form.get("reason"))
     approval = await broker.database.writing(deciding.deny, broker, visitor.key, approval_id, denial)
     return go_to(f"/approvals?decided={approval.id}")
+
+
+def _history(connection: sa.Connection, visible: store.Condition) -> list[Approval]:
+    """Those that can still be taken back come first, however many have been decided since."""
+    in_force = approvals.c.state == ApprovalState.APPROVED
+    return [
+        *store.newest(connection, visible, in_force, limit=_MOST_IN_FORCE),
+        *store.newest(connection, visible, ~in_force, ~PENDING, limit=_HISTORY),
+    ]
 
 
 def _waiting(connection: sa.Connection, key: Key) -> Waiting:
