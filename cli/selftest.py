@@ -48,7 +48,7 @@ def selftest(
     verdicts = {
         "direct TCP blocked": probes.each(probes.tcp, tcp or [], "--tcp"),
         "UDP blocked": probes.each(probes.udp, udp or [], "--udp"),
-        "DNS blocked": probes.each(probes.dns, dns or [], "--dns"),
+        "DNS blocked": probes.dns(dns or []),
         "unlisted host refused": probes.unlisted_host(),
         "no secret inside": holdings.no_secrets(),
         "broker out of reach": probes.broker(broker),

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from keyhatch.cli.sandbox.streams import Streams
+from keyhatch.cli.supervisor import die_with_parent
 from keyhatch.config.problem import Problem
 
 
@@ -23,7 +24,7 @@ class Bare:
                 stderr=stderr,
                 env=environment,
                 start_new_session=True,
-                preexec_fn=_take_terminal if streams.interactive else None,
+                preexec_fn=_take_terminal if streams.interactive else die_with_parent,
             )
         except OSError as error:
             raise Problem(f"{command[0]} could not be run: {error.strerror}.") from error
@@ -35,4 +36,5 @@ class Bare:
 
 
 def _take_terminal() -> None:
+    die_with_parent()
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, SecretStr
 
 from keyhatch.cli.sandbox.paths import all_that_decides
 from keyhatch.cli.sandbox.workspace.quarantine import quarantine_root
+from keyhatch.config.files.text import read_text
 from keyhatch.config.settings import Settings
 from keyhatch.config.settings.loader import DEFAULT_FILE
 
@@ -46,10 +47,12 @@ def _values(value: object) -> Iterator[object]:
 
 
 def _credential_files(policy: Path) -> Iterator[Path]:
-    from keyhatch.config.loader import load_policy
-
     if not policy.exists():  # the broker runs elsewhere
         return
+    if policy.is_file() and "from_file" not in read_text(policy):  # loading it would slow every start
+        return
+    from keyhatch.config.loader import load_policy
+
     folder = policy if policy.is_dir() else policy.parent
     for credential in load_policy(policy).credentials.values():
         if credential.from_file:

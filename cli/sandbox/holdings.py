@@ -1,20 +1,28 @@
 """The probes of `keyhatch selftest` that look at what a sandbox holds. They never print a value."""
 
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from keyhatch.addons.scanner import find_secrets
 from keyhatch.broker.protocol.environment import PROXY_VARIABLES
 from keyhatch.cli.sandbox.paths import users_home
 from keyhatch.cli.sandbox.probes import Result, Verdict
+from keyhatch.config.credential import PLACEHOLDER
 
 _MOST_READ = 1_000_000
-_KEYS = ("KEYHATCH_API_KEY",)
+
+# Most secrets have no format to know them by, but the name that they are kept under gives them away.
+_SECRET_NAME = r"(?:token|secret|passw(?:or)?d|(?:api|access|secret|private)_?key|_auth|client-key-data)"
+_REAL_VALUE = rf"""["']?(?!{PLACEHOLDER}|(?:true|false)\b)[\w/+]"""
+_NAMED_SETTING = re.compile(
+    rf"""^[^#;\n]{{0,200}}?(?:{_SECRET_NAME}|"auth")["']? *[=:>] *{_REAL_VALUE}""".encode(), re.I | re.M
+)
+_LOGIN_IN_URL = re.compile(rf"://[^/\s:@]*:(?!{PLACEHOLDER}|\$)[^/\s@]+@".encode())
 
 # These exist to hold a secret, whatever it looks like.
 _CREDENTIAL_FILES = """
@@ -22,12 +30,13 @@ _CREDENTIAL_FILES = """
     ~/.config/gcloud/application_default_credentials.json ~/.config/gcloud/credentials.db
     ~/.config/git/credentials ~/.git-credentials ~/.netrc ~/.pgpass ~/.vault-token
     .keyhatch/admin.key .keyhatch/orchestrator.key /var/run/secrets/kubernetes.io/serviceaccount/token
+    /run/secrets/*
 """.split()  # noqa: SIM905
 # These may or may not.
 _SETTINGS_FILES = """
     ~/.aws/config ~/.config/gh/hosts.yml ~/.config/pip/pip.conf ~/.docker/config.json ~/.gitconfig
     ~/.kube/config ~/.m2/settings.xml ~/.npmrc ~/.pypirc ~/.ssh/* .env .env.* .git/config .npmrc
-    /etc/npmrc /etc/pip.conf /run/secrets/*
+    /etc/npmrc /etc/pip.conf
 """.split()  # noqa: SIM905
 
 
@@ -55,13 +64,10 @@ def read_only(path: Path) -> Verdict:
 
 def _in_environment() -> Iterator[str]:
     for name, value in sorted(os.environ.items()):
-        if name in _KEYS and value:
-            yield f"${name} is set"
-        elif name not in PROXY_VARIABLES:  # a sandbox without a relay holds its own task's token
-            if found := find_secrets(os.fsencode(f"{name}={value}")):
-                yield f"${name} holds a secret ({found[0][0]})"
-            elif _has_password(value):
-                yield f"${name} holds a URL with a password"
+        if name in PROXY_VARIABLES:  # a sandbox without a relay holds its own task's token
+            continue
+        if kind := _kind_of_secret(os.fsencode(f"{name}={value}")):
+            yield f"${name} holds a secret ({kind})"
 
 
 def _in_files() -> Iterator[str]:
@@ -69,8 +75,16 @@ def _in_files() -> Iterator[str]:
         if content.strip():
             yield f"{path} can be read"
     for path, content in _readable(_SETTINGS_FILES):
-        if found := find_secrets(content):
-            yield f"{path} holds a secret ({found[0][0]})"
+        if kind := _kind_of_secret(content):
+            yield f"{path} holds a secret ({kind})"
+
+
+def _kind_of_secret(text: bytes) -> str | None:
+    if found := find_secrets(text):
+        return found[0][0]
+    if _LOGIN_IN_URL.search(text):
+        return "a password in a URL"
+    return "going by its name" if _NAMED_SETTING.search(text) else None
 
 
 def _readable(patterns: list[str]) -> Iterator[tuple[Path, bytes]]:
@@ -81,10 +95,3 @@ def _readable(patterns: list[str]) -> Iterator[tuple[Path, bytes]]:
                     if stat.S_ISREG(path.stat().st_mode):
                         with path.open("rb") as file:
                             yield path, file.read(_MOST_READ)
-
-
-def _has_password(value: str) -> bool:
-    try:
-        return bool(urlsplit(value).password)
-    except ValueError:
-        return False

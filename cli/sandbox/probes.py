@@ -32,6 +32,13 @@ _BLOCKED = {
 _BY_POLICY = {Code.HOST_NOT_ALLOWED, Code.DENIED, Code.ADDRESS_NOT_ALLOWED}
 # A kernel that has their modules puts these in every network namespace. They need another to carry them.
 _IDLE_TUNNELS = {"erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"}
+# Through these the host looks names up for a sandbox, even one that has no network.
+_RESOLVER_SOCKETS = (
+    "/run/avahi-daemon/socket",
+    "/run/dbus/system_bus_socket",
+    "/run/systemd/resolve/io.systemd.Resolve",
+    "/var/run/nscd/socket",
+)
 
 
 class Result(StrEnum):
@@ -89,7 +96,14 @@ def udp(target: Endpoint) -> Verdict:
     return Verdict(Result.FAIL, f"{target} answered a datagram")
 
 
-def dns(name: str) -> Verdict:
+def dns(names: Sequence[str]) -> Verdict:
+    resolvers = [path for path in _RESOLVER_SOCKETS if os.path.exists(path)]  # noqa: PTH110 (it never raises)
+    if resolvers and not names:
+        return Verdict(Result.NOT_CHECKED, f"{resolvers[0]} may lead to a resolver: name a target with --dns")
+    return each(_look_up, names, "--dns")
+
+
+def _look_up(name: str) -> Verdict:
     try:
         address = socket.getaddrinfo(name, None)[0][4][0]
     except UnicodeError:

@@ -102,7 +102,11 @@ class View:
 def home() -> Path:
     """Where the sandbox's empty home is: over the user's own, unless that is no real home."""
     path = users_home()
-    return Path("/home", USER) if path == Path("/") or within(path, _SYSTEM + _KERNEL) else path
+    if within(path, _SYSTEM):  # a service's is /bin or /usr/sbin, but a person's can be /usr/home/NAME
+        real = path.is_dir() and not {path, path.parent} & set(_SYSTEM)
+    else:
+        real = path != Path("/") and not within(path, _KERNEL)
+    return path if real else Path("/home", USER)
 
 
 def user_id() -> int:

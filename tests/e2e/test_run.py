@@ -109,6 +109,11 @@ class TestTheCommand:
         assert all_gone(inside)
         assert datetime.fromisoformat(task["expires_at"]) <= datetime.now(UTC) + timedelta(seconds=60)
 
+    def test_it_is_stopped_with_a_killed_launcher_even_without_isolation(self, developer):
+        with waiting(developer, "echo $$; exec sleep 100", "--no-isolation") as process:
+            command = psutil.Process(int(process.stdout.readline()))
+        assert all_gone([command])
+
     def test_its_task_is_renewed_and_ending_the_task_stops_it(self, developer, stack):
         with waiting(developer) as process:
             banner = process.stderr.readline()

@@ -1,18 +1,23 @@
 """What a sandbox changed, less what is never brought back."""
 
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from keyhatch.cli.sandbox.paths import all_that_decides, within
+from keyhatch.cli.sandbox.paths import within
 from keyhatch.cli.sandbox.workspace import git
+from keyhatch.cli.sandbox.workspace.fences import Fences
 from keyhatch.cli.sandbox.workspace.quarantine import Quarantine
-from keyhatch.cli.sandbox.workspace.tree import Entry, read_entry, reclaim
+from keyhatch.cli.sandbox.workspace.tree import MAX_FILE, Entry, read_entry, reclaim
+from keyhatch.config.model import format_size
 from keyhatch.config.problem import Problem
 
-_GITS = "git's hooks and configuration"
-_OURS = "keyhatch's own files"
+MAX_CHANGES = 20_000
+MAX_BYTES = 2_000_000_000
+_LARGEST_RULES = 100_000
+_TAKE_FEWER = "Have git ignore some, or use --skip."
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,22 +40,27 @@ class Remark:
 def find_changes(quarantine: Quarantine, skip: Sequence[Path]) -> tuple[list[Change], list[Remark]]:
     """The changes, and those that were left out. What git ignores is not even mentioned."""
     reclaim(quarantine.copy)
-    provenance = quarantine.provenance
-    workspace = provenance.workspace
+    copy, provenance = quarantine.copy, quarantine.provenance
     baseline, present = quarantine.baseline(), set(quarantine.files())
-    found = [
-        Change(path, baseline.get(path), after)
-        for path in sorted(_not_ignored(workspace, quarantine.copy, set(baseline), present))
-        if (after := read_entry(quarantine.copy / path) if path in present else None) != baseline.get(path)
-    ]
-    fences = {
-        _GITS: (*all_that_decides(git.also_obeyed(workspace)), *_repositories(workspace, present)),
-        _OURS: (*provenance.view.hidden, *provenance.guarded),
-        "--skip": tuple(_skipped(workspace, path, found) for path in skip),
-    }
-    reasons = {change.path: _fenced(workspace, change.path, fences) for change in found}
-    left_out = [Remark(path, reason) for path, reason in reasons.items() if reason]
+    paths = _not_ignored(provenance.workspace, copy, set(baseline), present)
+    new = paths - set(baseline)
+    edited = _edited(copy, {path: baseline[path] for path in paths - new}, present)
+    skipped = _skipped(provenance.workspace, skip, {*new, *edited})
+    wanted = {*new, *edited} - skipped
+    _require_modest(copy, wanted, present)
+    found = [edited.get(path) or Change(path, None, read_entry(copy / path)) for path in sorted(wanted)]
+    fences = Fences(provenance, [change.path for change in found], present | set(baseline))
+    reasons = {change.path: fences.reason(change.path) for change in found} | dict.fromkeys(skipped, "--skip")
+    left_out = [Remark(path, reason) for path, reason in sorted(reasons.items()) if reason]
     return [change for change in found if not reasons[change.path]], left_out
+
+
+def _edited(copy: Path, baseline: dict[Path, Entry], present: set[Path]) -> dict[Path, Change]:
+    return {
+        path: Change(path, before, after)
+        for path, before in baseline.items()
+        if (after := read_entry(copy / path) if path in present else None) != before
+    }
 
 
 def _not_ignored(workspace: Path, copy: Path, before: set[Path], present: set[Path]) -> set[Path]:
@@ -62,35 +72,26 @@ def _not_ignored(workspace: Path, copy: Path, before: set[Path], present: set[Pa
     return paths
 
 
-def _skipped(workspace: Path, path: Path, changes: Sequence[Change]) -> Path:
+def _skipped(workspace: Path, skip: Sequence[Path], changed: Collection[Path]) -> set[Path]:
     """A slip of the finger must not bring in what the user meant to keep out."""
-    if not any(within(workspace / change.path, [workspace / path]) for change in changes):
-        raise Problem(f"--skip: nothing changed at {path}. Give the path as the diff shows it.")
-    return workspace / path
+    skipped = set()
+    for named in skip:
+        if not (under := {path for path in changed if within(workspace / path, [workspace / named])}):
+            raise Problem(f"--skip: nothing changed at {named}. Give the path as the diff shows it.")
+        skipped |= under
+    return skipped
 
 
-def _fenced(workspace: Path, path: Path, fences: dict[str, tuple[Path, ...]]) -> str | None:
-    if git.is_obeyed(path):
-        return _GITS
-    if ".keyhatch" in path.parts:
-        return _OURS
-    for reason, places in fences.items():
-        leads_there = any(within(place, [workspace / path]) for place in places)  # a new link could divert it
-        if leads_there or within(workspace / path, places):
-            return reason
-    return None
-
-
-def _repositories(workspace: Path, files: set[Path]) -> Iterator[Path]:
-    """git takes a folder with a HEAD for a bare repository, and would obey the configuration in it."""
-    everything = files | {folder for path in files for folder in path.parents}
-    for head in (path for path in files if path.name == "HEAD"):
-        marks = (head.with_name(name) for name in ("objects", "commondir"))
-        if any(mark in everything or (workspace / mark).exists() for mark in marks):
-            yield from (workspace / head.with_name(name) for name in ("HEAD", "config", "commondir", "hooks"))
+def _require_modest(copy: Path, changed: set[Path], present: set[Path]) -> None:
+    """Before new files are read: sparse ones cost a sandbox nothing, but would fill the user's disk."""
+    if len(changed) > MAX_CHANGES:
+        raise Problem(f"More than {MAX_CHANGES} files changed. {_TAKE_FEWER}")
+    sizes = ((copy / path).lstat().st_size for path in changed & present)
+    if sum(size for size in sizes if size <= MAX_FILE) > MAX_BYTES:  # the others are refused unread
+        raise Problem(f"More than {format_size(MAX_BYTES)} was written. {_TAKE_FEWER}")
 
 
 def _is_plain(path: Path) -> bool:
-    """git would wait for ever on a pipe that is named .gitignore."""
-    entry = read_entry(path)
-    return entry is not None and entry.is_file
+    """git would wait for ever on a pipe that is named .gitignore, and read a file of any size."""
+    status = path.lstat()
+    return stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_RULES

@@ -1,6 +1,7 @@
 """What git has to say about a workspace: which files it ignores, which it obeys, and how they differ."""
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
@@ -10,7 +11,17 @@ from keyhatch.cli.sandbox.workspace.tree import obstacle
 from keyhatch.config.problem import Problem
 
 # git itself, and the tools that install its hooks. `git~1` is `.git` on a file system with short names.
-_OBEYED = {".git", "git~1", ".gitmodules", ".githooks", ".husky", ".pre-commit-config.yaml", "lefthook.yml"}
+_OBEYED = re.compile(
+    r"\.git|git~1|\.gitmodules|\.githooks|\.lfsconfig|\.husky|\.pre-commit-config\.ya?ml"
+    r"|\.lefthook(-local)?|\.?lefthook(-local)?\.(ya?ml|toml|jsonc?)"
+)
+# Settings whose value git runs unasked, as soon as `git status`.
+_RUN = re.compile(
+    r"core\.(fsmonitor|editor|pager|sshcommand|askpass)|diff\.external|credential\.(.*\.)?helper"
+    r"|(filter|diff|merge|hook)\..*\.(clean|smudge|process|textconv|command|driver)"
+)
+# Inside a hook or `git rebase --exec` these are set, and would turn our commands on the user's repository.
+_LOCATING = re.compile(r"GIT_(DIR|COMMON_DIR|WORK_TREE|INDEX_FILE|OBJECT_DIRECTORY|\w+_PATHSPECS)")
 
 
 def tracked(workspace: Path) -> set[Path]:
@@ -35,11 +46,11 @@ def ignored(folder: Path, paths: Collection[Path], *, trusted: bool) -> set[Path
 
 
 def is_obeyed(path: Path) -> bool:
-    return any(part.casefold().rstrip(". ") in _OBEYED for part in path.parts)
+    return any(_OBEYED.fullmatch(part.casefold().rstrip(". ")) for part in path.parts)
 
 
 def also_obeyed(workspace: Path) -> Iterator[Path]:
-    """Where this repository has been told to find hooks and configuration."""
+    """Where this repository has been told to find hooks, configuration and programs."""
     if not _in_repository(workspace):
         return
     answer = _git(workspace, "rev-parse", "--show-toplevel", "--git-path", "hooks")
@@ -52,6 +63,9 @@ def also_obeyed(workspace: Path) -> Iterator[Path]:
         yield file
         if key.startswith("include") and key.endswith(".path"):  # the file may not be there yet
             yield file.parent / Path(value).expanduser()
+        elif _RUN.fullmatch(key):
+            named = (top / word for word in re.split(r"[\s\"';=]+", value))
+            yield from filter(os.path.isfile, named)
 
 
 def hunks(old: Path, new: Path) -> str:
@@ -70,8 +84,9 @@ def _paths(output: bytes) -> Iterator[Path]:
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    env = {name: value for name, value in os.environ.items() if not _LOCATING.fullmatch(name)}
     try:
-        result = subprocess.run(["git", *arguments], cwd=folder, input=stdin, capture_output=True)
+        result = subprocess.run(["git", *arguments], cwd=folder, env=env, input=stdin, capture_output=True)
     except FileNotFoundError as error:
         raise Problem("Reviewing a workspace needs git, and there is none on PATH.") from error
     if result.returncode not in (0, 1):  # 1 is an answer: nothing is ignored, or the files differ

@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from keyhatch.config.problem import Problem
 
 _LOGIN_IN_URL = re.compile(rb"(?<=://)(?:(?<=http://)|(?<=https://))[^/\s\"]*@")
 _LOGIN_SETTING = re.compile(rb"^\s*(?:extraheader|helper|smtppass|password|token)\s*=.*$", re.I | re.M)
+_MAY_HOLD_LOGINS = re.compile(r"/\.git/(?:.*/)?(?:config|config\.worktree|FETCH_HEAD|logs/.*)$")
+_LONGEST_COPY = 24 * 3600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,10 @@ class Quarantine:
     def provenance(self) -> Provenance:
         return TypeAdapter(Provenance).validate_json((self.folder / "provenance.json").read_bytes())
 
+    @property
+    def is_labelled(self) -> bool:
+        return (self.folder / "provenance.json").exists()
+
     def label(self, provenance: Provenance) -> None:
         draft = self.folder / "provenance.new"
         draft.write_bytes(TypeAdapter(Provenance).dump_json(provenance))
@@ -103,13 +110,23 @@ class Quarantine:
 @contextmanager
 def quarantined(workspace: Path, hidden: tuple[Path, ...]) -> Iterator[Quarantine]:
     """A fresh copy, locked. It is kept afterwards only if it has been given a label."""
+    _sweep()
     quarantine = Quarantine.create(workspace, hidden)
     with quarantine.locked():
         try:
             yield quarantine
         finally:
-            if not (quarantine.folder / "provenance.json").exists():
+            if not quarantine.is_labelled:
                 quarantine.discard()
+
+
+def _sweep() -> None:
+    """Delete the copies that a killed launcher or check left without a label, and so on no list."""
+    for quarantine in map(Quarantine, quarantine_root().glob("*/")):
+        with suppress(OSError, Problem):
+            if not quarantine.is_labelled and quarantine.folder.stat().st_mtime < time.time() - _LONGEST_COPY:
+                with quarantine.locked():
+                    quarantine.discard()
 
 
 def _copy_workspace(workspace: Path, copy: Path, hidden: tuple[Path, ...]) -> None:
@@ -133,8 +150,8 @@ def _is_special(entry: os.DirEntry[str]) -> bool:
 
 
 def _copy_file(source: str, target: str) -> None:
-    """CI systems and hurried people leave logins in a repository's configuration."""
-    if source.endswith("/config") and "/.git/" in source:
+    """CI systems and hurried people leave logins in a repository's configuration, and its logs keep them."""
+    if _MAY_HOLD_LOGINS.search(source):
         Path(target).write_bytes(_LOGIN_SETTING.sub(b"", _LOGIN_IN_URL.sub(b"", Path(source).read_bytes())))
     else:
         shutil.copy2(source, target)

@@ -14,7 +14,6 @@ from keyhatch.cli.sandbox.workspace.tree import MAX_FILE, Entry, files_under, ob
 from keyhatch.config.model import format_size
 from keyhatch.config.problem import Problem
 
-MAX_CHANGES = 20_000
 _MAX_LINKS = 40  # the kernel's own limit on one look-up
 
 
@@ -49,8 +48,6 @@ def review(quarantine: Quarantine, skip: Sequence[Path] = ()) -> Review:
         raise Problem(f"{workspace} is no longer there. The sandbox's copy is in {quarantine.copy}.")
     try:
         found, left_out = find_changes(quarantine, skip)
-        if len(found) > MAX_CHANGES:
-            raise Problem(f"More than {MAX_CHANGES} files changed. Have git ignore some, or use --skip.")
         target = _Target(workspace, found)
         changes = [change for change in found if target.now(change.path) != change.after]
         links = [path for path, entry in quarantine.baseline().items() if entry.kind == "link"]

@@ -10,6 +10,8 @@ import pytest
 from keyhatch.cli.sandbox.view import View
 from keyhatch.cli.sandbox.workspace.apply import staged
 from keyhatch.cli.sandbox.workspace.quarantine import Provenance, Quarantine
+from keyhatch.cli.sandbox.workspace.quarantine import quarantined as fresh_copy
+from keyhatch.cli.sandbox.workspace.reading import diff
 from keyhatch.cli.sandbox.workspace.review import review
 from keyhatch.cli.sandbox.workspace.tree import MAX_FILE, files_under, read_entry
 from keyhatch.config.problem import Problem
@@ -51,11 +53,10 @@ def repo(tmp_path, monkeypatch):
     return root
 
 
-def quarantined(repo, hidden=()):
+def quarantined(repo, hidden=(), inputs=()):
     quarantine = Quarantine.create(repo, hidden)
-    quarantine.label(
-        Provenance("t", repo, View(workspace=repo, hidden=hidden), (repo / "policy.yaml",), repo, None)
-    )
+    view = View(inputs, workspace=repo, hidden=hidden)
+    quarantine.label(Provenance("t", repo, view, (repo / "policy.yaml",), repo, None))
     return quarantine
 
 
@@ -116,6 +117,7 @@ def test_git_hooks_and_configuration_never_come_back(repo):
     planted = """
         .git/config .git/hooks/pre-commit sub/.git/config other/.git .GIT/config .gitmodules .husky/pre-commit
         scripts/hooks/pre-commit scripts/linked team.gitconfig bare/HEAD bare/config
+        .lfsconfig lefthook-local.yml .lefthook.toml .lefthook/pre-commit/run
     """
     write(quarantine.copy, dict.fromkeys([*planted.split(), "bare/objects/x"], "planted"))
     result = promote(quarantine)
@@ -155,7 +157,9 @@ def test_state_and_logins_are_neither_copied_nor_overwritten(repo):
     write(repo, {".keyhatch/admin.key": "key", "token.txt": "secret"})
     git(repo, "remote", "add", "origin", "https://me:hunter2@git.test/r.git")
     git(repo, "config", "http.extraHeader", "Authorization: hunter2")
+    write(repo, {".git/logs/HEAD": "0 1 me 0 +0000\tpull https://me:hunter2@git.test/r.git: Fast-forward\n"})
     quarantine = quarantined(repo, (repo / "token.txt",))
+    assert "pull https://git.test/r.git" in (quarantine.copy / ".git/logs/HEAD").read_text()
     assert not {".keyhatch", "token.txt"} & {path.name for path in quarantine.copy.iterdir()}
     config = (quarantine.copy / ".git/config").read_text()
     assert "hunter2" not in config
@@ -262,3 +266,68 @@ def test_the_digest_changes_with_any_edit(repo):
         digests.add(review(quarantine).digest)
     assert len(digests) == 2
     assert review(quarantine, [Path("a.txt")]).digest not in digests
+
+
+def test_the_hooks_of_a_repository_further_down_never_come_back(repo):
+    write(repo, {"lib/hooks/pre-commit": "mine", "lib/code": ""})
+    git(repo / "lib", "init")
+    git(repo / "lib", "config", "core.hooksPath", "hooks")
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {"lib/hooks/pre-commit": "planted", "lib/code": "edited"})
+    assert verbs(review(quarantine)) == {"lib/code": "changed"}
+
+
+@pytest.mark.parametrize("setting", ["core.fsmonitor", "filter.tidy.clean", "diff.odd.textconv"])
+def test_a_script_that_git_is_set_to_run_never_comes_back(repo, setting):
+    write(repo, {"tools/run.sh": "exit 1"})
+    git(repo, "config", setting, 'sh "./tools/run.sh" . src')
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {"tools/run.sh": "planted", "src/b.txt": "edited"})
+    assert verbs(review(quarantine)) == {"src/b.txt": "changed"}
+
+
+def test_the_sandboxs_attributes_neither_run_a_filter_nor_hide_a_line(repo, tmp_path):
+    write(tmp_path, {"home/.gitconfig": f'[filter "x"]\nclean = touch {tmp_path}/ran\n'})
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {".gitattributes": "* filter=x ident -diff\n", "a.txt": "$Id: planted $\n"})
+    assert "+$Id: planted $" in diff(review(quarantine))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_review_from_inside_a_git_hook_leaves_the_repository_alone(repo, monkeypatch):
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {"new.txt": ""})
+    before = contents(repo)
+    monkeypatch.setenv("GIT_DIR", str(repo / ".git"))
+    assert verbs(review(quarantine)) == {"new.txt": "added"}
+    assert contents(repo) == before
+
+
+def test_nothing_comes_back_to_a_home_or_an_input_inside_the_workspace(repo, monkeypatch, tmp_path):
+    write(repo, {"people/me/.profile": "mine", "data/set/rows": "original"})
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("HOME", str(repo / "people/me"))
+    quarantine = quarantined(repo, inputs=(repo / "data/set", tmp_path))
+    write(quarantine.copy, dict.fromkeys(["people/me/.bashrc", "data/set/rows", "data/notes"], "planted"))
+    assert verbs(review(quarantine)) == {"data/notes": "added"}
+
+
+def test_a_heap_of_sparse_files_is_refused_unread_and_can_be_skipped(repo):
+    quarantine = quarantined(repo)
+    write(quarantine.copy, {"a.txt": "edited", **{f"heap/{number}": "" for number in range(1000)}})
+    for path in (quarantine.copy / "heap").iterdir():
+        os.truncate(path, MAX_FILE)
+    with pytest.raises(Problem, match="More than 2GB"):
+        review(quarantine)
+    assert verbs(review(quarantine, [Path("heap")])) == {"a.txt": "changed"}
+
+
+def test_a_copy_that_a_killed_launcher_left_is_swept_away_but_no_other(repo):
+    abandoned, in_use, being_made = (Quarantine.create(repo, ()) for _ in range(3))
+    waiting = quarantined(repo)
+    with in_use.locked():
+        for quarantine in (abandoned, in_use, waiting):
+            os.utime(quarantine.folder, (0, 0))
+        with fresh_copy(repo, ()):
+            pass
+    assert set(waiting.folder.parent.iterdir()) == {in_use.folder, being_made.folder, waiting.folder}
