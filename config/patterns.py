@@ -16,6 +16,7 @@ from keyhatch.config.names import HostPattern
 
 SECRET_GROUP = "(?P<secret>"
 _MOST_INSTRUCTIONS = 2_000
+_LONGEST_COUNT = 10
 
 # One lexeme of RE2's syntax: either punctuation, or an atom, which stands for one character or a `\b`.
 _LEXEME = re.compile(
@@ -59,6 +60,20 @@ def _or_the_end(lexeme: re.Match[str]) -> str:
     if lexeme["count"]:
         return "*"  # a little generous, and far fewer states
     return "(?:" if lexeme["name"] else lexeme[0]
+
+
+def loosened(regex: str) -> str:
+    """A regex that matches all that this one does, and counts no further than ten.
+
+    A search has to follow every match that is under way. If each of them counts to forty, a text of random
+    prefixes has more states than RE2 can keep, and is read a thousand times slower.
+    """
+    return _LEXEME.sub(_with_short_count, regex)
+
+
+def _with_short_count(lexeme: re.Match[str]) -> str:
+    bounds = [int(bound) for bound in re.findall(r"\d+", lexeme["count"] or "")]
+    return f"{{{min(bounds[0], _LONGEST_COUNT)},}}" if bounds and bounds[-1] > _LONGEST_COUNT else lexeme[0]
 
 
 def _usable(regex: str) -> str:

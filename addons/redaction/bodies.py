@@ -1,16 +1,16 @@
 """A body on its way through the scanner: as it is, or as a series of messages."""
 
-import asyncio
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from keyhatch.addons.redaction.timeslice import TimeSlice
+from keyhatch.addons.scanner.decoders import PIECE
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.addons.scanner.stream import Scanner, Stream
 
-TURN = 64 * 1024  # bytes, after which other streams get a turn: a hostile text can make the scanner slow
 _MESSAGE_HEAD = 5
 _MESSAGE_FLAGS = (0, 1, 2, 3, 0x80, 0x81)  # the lowest bit means compressed; others mark a stream's trailers
 
@@ -42,13 +42,14 @@ class Scan:
 class Plain:
     def __init__(self, scan: Scan) -> None:
         self._stream = Stream(scan.scanner, partial(scan.ruling, maskable=scan.maskable))
+        self._slice = TimeSlice()
 
     async def feed(self, data: bytes, *, last: bool) -> bytes:
         cleared, start = [], 0
-        while len(data) - start > TURN:
-            cleared.append(self._stream.feed(data[start : start + TURN]))
-            start += TURN
-            await asyncio.sleep(0)
+        while len(data) - start > PIECE:
+            cleared.append(self._stream.feed(data[start : start + PIECE]))
+            start += PIECE
+            await self._slice.give_way()
         return b"".join((*cleared, self._stream.feed(data[start:], last=last)))
 
 
@@ -61,6 +62,7 @@ class Messages:
         self._head = b""
         self._message: Body | None = None
         self._left = 0
+        self._slice = TimeSlice()
 
     async def feed(self, data: bytes, *, last: bool) -> bytes:
         cleared, position = [], 0
@@ -68,6 +70,7 @@ class Messages:
             piece = data[position : position + (self._left or _MESSAGE_HEAD - len(self._head))]
             position += len(piece)
             cleared.append(await self._read_payload(piece) if self._left else await self._read_head(piece))
+            await self._slice.give_way()
         if last and self._left and self._message:
             cleared.append(await self._message.feed(b"", last=True))
         return b"".join(cleared) + (self._head if last else b"")

@@ -5,22 +5,19 @@ secret we must write the rest of the body ourselves, and can begin only at a sea
 bytes are released only where the sender flushed. At any other point, nobody is waiting for them.
 """
 
-import asyncio
 import weakref
 from collections import deque
 from dataclasses import dataclass
 
-from keyhatch.addons.redaction.bodies import TURN, Plain, Scan
-from keyhatch.addons.scanner.decoders import Decoder, Seam, Undecodable
+from keyhatch.addons.redaction.bodies import Plain, Scan
+from keyhatch.addons.redaction.timeslice import TimeSlice
+from keyhatch.addons.scanner.decoders import PIECE, Decoder, Seam, Undecodable
 from keyhatch.addons.scanner.encoders import Encoder
 from keyhatch.addons.scanner.spans import Span
 from keyhatch.addons.scanner.stream import Stream
 
 MOST_KEPT = 2**20  # of a compressed body, and of its text, in case it has to be written anew
 _MOST_HELD = 2 * MOST_KEPT
-_FREE_EXPANSION = 32 * 2**20
-_EXPANSION_RATIO = 200
-_PIECES_IN_A_TURN = 1000  # however empty they are
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +36,8 @@ class _Output:
         self.held = bytearray()
         self.encoder: Encoder | None = None
         self._ruling = scan.ruling
-        self._text = (
-            bytearray() if scan.maskable and scan.resizable else None
-        )  # of what is held, once cleared
+        # What `held` decodes to, once it is cleared. Kept only while we may have to write it anew.
+        self._text = bytearray() if scan.maskable and scan.resizable else None
         self._cleared = 0
         self._marks: deque[_Mark] = deque()
         self._released = _Mark(0, 0, seam)
@@ -99,6 +95,7 @@ class Encoded:
         self._stream = Stream(scan.scanner, self._output.should_mask)
         self._received = self._decoded = 0
         self._undecoded: Plain | None = None  # once we have given up decoding it
+        self._slice = TimeSlice()
         weakref.finalize(self, decoder.close)
 
     async def feed(self, data: bytes, *, last: bool) -> bytes:
@@ -117,20 +114,18 @@ class Encoded:
 
     async def _decode(self, data: bytes, *, last: bool) -> bytes:
         rewritten, text = bytearray(), bytearray()
-        for count, piece in enumerate(self._decoder.decode(data), 1):
+        for piece in self._decoder.decode(data):
             text += piece
-            if len(text) >= TURN or count % _PIECES_IN_A_TURN == 0:
+            if len(text) >= PIECE:
                 rewritten += self._read(bytes(text), last=False)
                 text.clear()
-                await asyncio.sleep(0)
+            await self._slice.give_way()
         if last and not self._decoder.complete:
             raise Undecodable("it ends in the middle of its compressed stream")
         return bytes(rewritten) + self._read(bytes(text), last=last)
 
     def _read(self, text: bytes, *, last: bool) -> bytes:
         self._decoded += len(text)
-        if self._decoded > _FREE_EXPANSION + _EXPANSION_RATIO * self._received:
-            raise Undecodable(f"it expands more than {_EXPANSION_RATIO} times")
         return self._output.clear(self._stream.feed(text, last=last))
 
     def _release(self, *, last: bool) -> bytes:

@@ -1,7 +1,8 @@
 """What becomes of a secret once it is found: it is let through, masked, or the reason for a refusal."""
 
 from keyhatch.addons.redaction.terms import Terms
-from keyhatch.addons.scanner.spans import Span
+from keyhatch.addons.scanner.spans import CROWD, Span
+from keyhatch.addons.scanner.tokens import MOST_CANDIDATES
 from keyhatch.broker.protocol.audit import Finding
 from keyhatch.config.patterns import Place
 from keyhatch.config.refusal import Code, builtin
@@ -23,6 +24,13 @@ class Judge:
         if not span.known and (span.kind in expected or self._is_excepted(place, span)):
             return False
         self._note(span.kind, place.value)
+        if span.kind == CROWD:
+            raise builtin(
+                Code.SECRET_DETECTED,
+                "secrets",
+                f"The request's {place} holds too many secrets, or things that begin like one, to be masked "
+                f"(more than {MOST_CANDIDATES} in 64 KiB). Take them out.",
+            )
         if maskable and not self._terms.blocks and not self._hides_syntax(place, span):
             return True
         why = "this tool may not send one" if self._terms.blocks else "it cannot be masked there"

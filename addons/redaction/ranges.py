@@ -63,11 +63,11 @@ class Range:
 
 def widen(headers: Headers) -> tuple[Headers, Range | None]:
     """Several ranges at once are dropped, so the origin sends everything, as any server may."""
-    name = next((name for name in _RANGE_HEADERS if header(headers, name)), None)
-    value = name and header(headers, name)
-    if not name or not value or b"bytes" not in value.lower():  # some APIs page with `items=0-9`
+    # Some APIs page with `items=0-9`.
+    name = next((name for name in _RANGE_HEADERS if b"bytes" in (header(headers, name) or b"").lower()), None)
+    if not name:
         return headers, None
-    asked = _RANGE.fullmatch(value)
+    asked = _RANGE.fullmatch(header(headers, name) or b"")
     others = without(headers, frozenset(_RANGE_HEADERS))
     if not asked or (asked[1] and asked[2] and int(asked[1]) > int(asked[2])):
         return others, None
@@ -75,6 +75,13 @@ def widen(headers: Headers) -> tuple[Headers, Range | None]:
     # Part of a compressed stream cannot be decoded.
     others = without(others, frozenset({b"accept-encoding"}))
     return (*others, (name.title(), wanted.widened), (b"Accept-Encoding", b"identity")), wanted
+
+
+def unasked(head: ResponseHead) -> Range | None:
+    """For a 206 that the sandbox got in some way that we do not know. It may only be the resource's start."""
+    in_bytes = (header(head.headers, b"content-range") or b"").lower().startswith(b"bytes")
+    in_parts = b"byteranges" in (header(head.headers, b"content-type") or b"").lower()
+    return Range(0, None) if in_bytes or in_parts else None
 
 
 class _Trimmed:

@@ -9,9 +9,10 @@ from keyhatch.addons.redaction.bodies import Plain, Scan
 from keyhatch.addons.redaction.content import Content, accept_only_decodable
 from keyhatch.addons.redaction.encoded import MOST_KEPT
 from keyhatch.addons.redaction.judge import Judge
-from keyhatch.addons.redaction.ranges import Range, widen
+from keyhatch.addons.redaction.ranges import Range, unasked, widen
 from keyhatch.addons.redaction.side import Side
 from keyhatch.addons.redaction.terms import Terms
+from keyhatch.addons.redaction.timeslice import TimeSlice
 from keyhatch.addons.scanner.stream import Scanner
 from keyhatch.addons.scanner.tokens import Tokens, tokens_of
 from keyhatch.addons.scanner.values import Values
@@ -37,6 +38,7 @@ class Screen:
         self._range: Range | None = None
         self._request = Side("request")
         self._response = Side("response")
+        self._slice = TimeSlice()
 
     async def request_head(self, head: RequestHead, exchange: Exchange) -> RequestHead:
         """The head to send. A small body is scanned now, so that a refusal dials and mints nothing."""
@@ -82,6 +84,7 @@ class Screen:
         return rest, trailers
 
     async def message(self, data: bytes, *, outbound: bool) -> bytes:
+        await self._slice.give_way()
         if outbound:
             scan = Scan(self._outbound, partial(self._judge.outbound, Place.MESSAGE))
         else:
@@ -116,8 +119,8 @@ class Screen:
         ruling = partial(self._judge.inbound, Place.BODY)
         scan = Scan(self._inbound, ruling, resizable=not part, lenient=self._terms.allow.unscannable_ok)
         self._response.open(content, scan)
-        if part and self._range:
-            return self._response.trim(head, self._range)
+        if part and (wanted := self._range or unasked(head)):
+            return self._response.trim(head, wanted)
         if content.codings and not content.checksummed and not part:
             return replace(head, headers=without(head.headers, _LENGTH))  # a mask would change it
         return head

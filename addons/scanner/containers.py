@@ -27,6 +27,7 @@ class AwsChunked(Decoder):
         self.complete = True
         while True:
             yield from self._line(_TRAILER)
+            yield b""
 
     def _line(self, expected: re.Pattern[bytes]) -> Steps[re.Match[bytes]]:
         while b"\n" not in self.buffer and len(self.buffer) < _LONGEST_LINE:
@@ -77,4 +78,5 @@ class GitPush(Decoder):
         first = byte = (yield from self.take(1))[0]
         while byte & 0x80:
             byte = (yield from self.take(1))[0]
+            yield b""
         return first

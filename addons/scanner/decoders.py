@@ -1,7 +1,8 @@
 """Content codings and containers, opened a bounded piece at a time.
 
 Each format is written as a generator that reads `buffer`. It yields what it has decoded, or None when it has
-to wait for more. So a bomb costs no more memory than any other body.
+to wait for more. So a bomb costs no more memory than any other body. Work that decodes to nothing yields an
+empty piece, so that the caller can let others run.
 """
 
 import zlib
@@ -15,6 +16,8 @@ import zstandard
 from keyhatch.addons.scanner.encoders import BrotliEncoder, DeflateEncoder, Encoder, Wrapper, ZstdEncoder
 
 PIECE = 64 * 1024
+_FREE_EXPANSION = 32 * 2**20
+_EXPANSION_RATIO = 200
 _BITE = 4096  # zlib copies whatever input it leaves over, and a git object may be a few bytes
 _SYNC_FLUSH = b"\x00\x00\xff\xff"
 _ZSTD_WINDOW = 8 * 2**20  # RFC 9659
@@ -38,13 +41,19 @@ class Decoder(ABC):
         """Set if the input so far ends at one."""
         self.flushed = True
         """False if the sender is known to have stopped in the middle of something."""
+        self._allowance = _FREE_EXPANSION
         self._steps = self.read()
         next(self._steps)  # up to its first wait
 
     def decode(self, data: bytes) -> Iterator[bytes]:
         self.buffer += data
+        self._allowance += _EXPANSION_RATIO * len(data)
         try:
-            yield from iter(self._steps.__next__, None)
+            for piece in iter(self._steps.__next__, None):
+                self._allowance -= len(piece)
+                if self._allowance < 0:
+                    raise Undecodable(f"it expands more than {_EXPANSION_RATIO} times")
+                yield piece
         except (zlib.error, brotli.error, zstandard.ZstdError):
             raise Undecodable("it is not valid in the encoding that it names") from None
 
@@ -208,6 +217,7 @@ class Nested(Decoder):
             data = yield from self.take_all()
             for piece in self._outer.decode(data):
                 yield from self._inner.decode(piece)
+                yield b""
             self._unread = self._unread + len(data) if self._inner.unread else self._outer.unread
             self.complete = self._outer.complete and self._inner.complete
 

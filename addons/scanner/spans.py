@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
+CROWD = "too-many-tokens"
+"""The kind of a stretch that was too full of tokens to be searched to its end. It may hide anything."""
+
 
 class Mask(Enum):
     """A label and a filler. Each is valid wherever the text that it stands for was."""
@@ -26,9 +29,8 @@ class Span:
     kind: str
     known: bool = False  # a value that we hold, rather than a match of a pattern
     mask: Mask = Mask.TEXT
-    signs: bytes = field(
-        default=b"", repr=False
-    )  # all in it but letters and digits: the syntax it may overlap
+    signs: bytes = field(default=b"", repr=False)
+    """All in it but letters and digits: the syntax that it may overlap."""
 
 
 class Finder(Protocol):

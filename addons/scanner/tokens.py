@@ -1,16 +1,16 @@
 """The finder for well-known formats."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
 import re2
 
-from keyhatch.addons.scanner.spans import Span
-from keyhatch.config.patterns import SECRET_GROUP, beginnings, compile_regex
+from keyhatch.addons.scanner.glance import Glance
+from keyhatch.addons.scanner.spans import CROWD, Span
+from keyhatch.config.patterns import SECRET_GROUP, beginnings, builtin_patterns, compile_regex, loosened
 
 LONGEST_TOKEN = 32 * 1024
 CONTEXT = 32  # the bytes before a match that decide whether it is one
@@ -20,30 +20,46 @@ _BOUNDARY = r"(?:[^0-9A-Za-z]|\\[nrt]|\\u[0-9A-Fa-f]{4}|\x1b\[[0-9;]*[mK])"
 # In protobuf and in git's deltas a length comes first, and that byte may happen to be a letter.
 _AFTER_A_LENGTH = f"(?:{_BOUNDARY}|[^0-9A-Za-z][0-9A-Za-z])"
 
-# Each search may read to the end of its word. So in a text that is full of tokens, the word is masked whole.
-_MANY = 16
-_REST_OF_WORD = re.compile(rb"[\w-]*")
+_BULK = 4096  # bytes, from which a glance saves time
+
+# Each candidate costs a round in Python, and searches that may read to the end of its word.
+MOST_CANDIDATES = 512  # in 64 KiB
+_BYTES_FOR_A_CANDIDATE = 2**16 // MOST_CANDIDATES
+_WORD_FOR_A_CANDIDATE = 4096
+_REST_OF_WORD = re.compile(rb"[\w.-]*")
 
 _BASE64 = re.compile(rb"[0-9A-Za-z+/]+|[0-9A-Za-z_-]+")
 _MOST_SIGNS_IN_BASE64 = 6
 
 
 class Tokens:
+    """A loose regex finds the candidates, and the exact one is then tried at each."""
+
     def __init__(self, regexes: Mapping[str, str], boundary: str) -> None:
         self._boundary = boundary
         self._regexes = {kind: _with_group(regex) for kind, regex in regexes.items()}
-        self._choices = "|".join(self._regexes.values()).replace(SECRET_GROUP, "(?:")
-        self._any = compile_regex(f"{boundary}(?:{self._choices})")  # no groups, which keeps RE2 in its DFA
+        self._choices = _any_of(regexes.values())
+        self._any = compile_regex(boundary + self._choices)
+        self._loose = compile_regex(boundary + loosened(self._choices))
+        # Hyperscan reads a few things otherwise than RE2, so it is not trusted with a policy's own patterns.
+        extra = [regex for regex in regexes.values() if regex not in builtin_patterns().values()]
+        self._loose_extra = compile_regex(boundary + loosened(_any_of(extra))) if extra else None
 
     def find(self, text: bytes, before: int) -> Iterator[Span]:
-        position = found = 0
-        while (match := self._any.search(text, position)) and match.start() + 1 < before:
-            span = self._identify(text, *match.span())
-            if (found := found + 1) > _MANY and (rest := _REST_OF_WORD.match(text, span.end)):
-                span = replace(span, end=rest.end())
-            if not _inside_base64(text, span.start, span.end):
-                yield span
-            position = max(span.end - 1, match.start() + 1)  # its last byte may be the next one's boundary
+        loose = self._loose if len(text) < _BULK or _built_in().occurring(text) else self._loose_extra
+        position, patience = 0, max(MOST_CANDIDATES, len(text) // _BYTES_FOR_A_CANDIDATE)
+        while loose and (candidate := loose.search(text, position)) and candidate.start() + 1 < before:
+            start, end = candidate.span()
+            patience -= 1 + (_end_of_word(text, end) - start) // _WORD_FOR_A_CANDIDATE
+            if patience < 0 and start > CONTEXT:  # a stream skips whatever begins in its context
+                yield Span(start + 1, len(text), CROWD)
+                return
+            position = start + 1
+            if match := self._any.match(text, start):
+                span = self._identify(text, *match.span())
+                if not _inside_base64(text, span.start, span.end):
+                    yield span
+                position = max(span.end - 1, position)  # its last byte may be the next one's boundary
 
     def pending(self, text: bytes) -> int:
         match = self._begun.search(text, max(0, len(text) - LONGEST_TOKEN))
@@ -53,9 +69,8 @@ class Tokens:
         likely = sorted(self._set.Match(text[start:end]) or ())
         for kind, regex in chain((self._each[number] for number in likely), self._each):
             if match := regex.fullmatch(text, start, end):
-                first, last = (
-                    match.span(1) if match.lastindex else (start + 1, end)
-                )  # a group may be optional
+                # A policy's group may be optional.
+                first, last = match.span(1) if match.lastindex else (start + 1, end)
                 return Span(first, last, kind)
         raise RuntimeError("a token matches the patterns together, and none of them alone")
 
@@ -75,7 +90,7 @@ class Tokens:
     @cached_property
     def _begun(self) -> Any:
         # Anchored at the end, so RE2 reads backwards and stops as soon as no pattern fits.
-        return compile_regex(rf"{self._boundary}(?:{beginnings(self._choices)})\z")
+        return compile_regex(rf"{self._boundary}{beginnings(self._choices)}\z")
 
 
 def tokens_of(regexes: Mapping[str, str], *, after_lengths: bool = False) -> Tokens:
@@ -85,6 +100,22 @@ def tokens_of(regexes: Mapping[str, str], *, after_lengths: bool = False) -> Tok
 @lru_cache(maxsize=4)
 def _compiled(regexes: tuple[tuple[str, str], ...], boundary: str) -> Tokens:
     return Tokens(dict(regexes), boundary)
+
+
+@cache
+def _built_in() -> Glance:
+    return Glance(_any_of([regex]) for regex in builtin_patterns().values())
+
+
+def _any_of(regexes: Iterable[str]) -> str:
+    """With no groups, which keeps RE2 in its DFA."""
+    return "(?:" + "|".join(f"(?:{regex})" for regex in regexes).replace(SECRET_GROUP, "(?:") + ")"
+
+
+def _end_of_word(text: bytes, position: int) -> int:
+    rest = _REST_OF_WORD.match(text, position)
+    assert rest
+    return rest.end()
 
 
 def _with_group(regex: str) -> str:

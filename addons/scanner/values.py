@@ -9,11 +9,12 @@ from itertools import compress
 from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 from keyhatch.addons.scanner.forms import SHORTEST, Value
+from keyhatch.addons.scanner.glance import Glance
 from keyhatch.addons.scanner.spans import Span
 
-_LONGEST_STRIDE = 4
+_ENDING = 24
 _FEW_FORMS = 64
-_SHORT_TEXT = 8 * 1024  # not worth an automaton, which is too large to keep for every task
+_LITTLE_WORK = 100_000  # bytes times forms. Less is not worth an automaton, too large to keep for every task
 _LEAD = 3
 _GAPS = bytes(range(0x21)) + b'"'
 _GAP = re.compile(b"[%s]" % re.escape(_GAPS))
@@ -76,35 +77,29 @@ class Directory:
 class _Sieve:
     """Names the values whose forms could be in a text, from how those forms end."""
 
-    __slots__ = ("_endings", "_owners", "_stride")
+    __slots__ = ("_endings", "_owners")
 
     def __init__(self, values: Iterable[Value]) -> None:
         forms = [(form, value) for value in values for form in value.forms()]
-        self._stride = min([_LONGEST_STRIDE, *(len(form) // SHORTEST for form, _ in forms)])
-        self._endings = tuple(form[-SHORTEST * self._stride :] for form, _ in forms)
+        self._endings = tuple(form[-_ENDING:] for form, _ in forms)
         self._owners = tuple(value for _, value in forms)
 
     def suspects(self, text: bytes) -> set[Value]:
-        if len(self._endings) > _FEW_FORMS:
-            automaton = _for_samples(self._endings, self._stride)
-            hits = automaton.find_matches_as_indexes(text[:: self._stride], overlapping=True)
-            return {self._owners[sample // self._stride] for sample, _, _ in hits}
-        if len(text) > _SHORT_TEXT and not _for_any(self._endings).find_matches_as_indexes(text):
-            return set()
+        if len(text) * len(self._endings) > _LITTLE_WORK:
+            if len(self._endings) > _FEW_FORMS:
+                return {self._owners[number] for number in _for_many(self._endings).occurring(text)}
+            if not _for_few(self._endings).find_matches_as_indexes(text):
+                return set()
         return set(compress(self._owners, map(text.__contains__, self._endings)))
 
 
 @lru_cache(maxsize=256)
-def _for_any(endings: tuple[bytes, ...]) -> BytesAhoCorasick:
-    """For a few patterns and this kind of match, the library uses SIMD. But one match may hide another."""
+def _for_few(endings: tuple[bytes, ...]) -> BytesAhoCorasick:
+    """For a few patterns and this kind of match, it is faster than a glance. But one may hide another."""
     return BytesAhoCorasick(endings, MatchKind.LeftmostFirst, Implementation.ContiguousNFA)
 
 
-@lru_cache(maxsize=8)
-def _for_samples(endings: tuple[bytes, ...], stride: int) -> BytesAhoCorasick:
-    """For a text of which only every `stride`th byte is read."""
-    samples = [ending[phase::stride] for ending in endings for phase in range(stride)]
-    return BytesAhoCorasick(samples, implementation=Implementation.DFA)
+_for_many = lru_cache(maxsize=64)(Glance.for_literals)
 
 
 class _Leads:

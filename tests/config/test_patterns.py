@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from keyhatch.config.patterns import Patterns, Place, beginnings, builtin_patterns, compile_regex
+from keyhatch.config.patterns import Patterns, Place, beginnings, builtin_patterns, compile_regex, loosened
 
 
 @pytest.mark.parametrize("regex", builtin_patterns().values(), ids=builtin_patterns())
@@ -56,3 +56,14 @@ def test_an_empty_list_excepts_nothing_and_a_port_is_kept():
     patterns = Patterns.model_validate_json(Patterns(exceptions=hosts).model_dump_json(exclude_defaults=True))
     asked = [("a.test", 443), ("b.test", 443), ("b.test", 8443), ("x.c.test", 80)]
     assert [patterns.excepts(*where, "jwt", Place.BODY) for where in asked] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("regex", "loose"),
+    [
+        (r"a{40}b{3,80}c{20,}", r"a{10,}b{3,}c{10,}"),
+        (r"a{2}b{0,10}[{40}]\{40}", r"a{2}b{0,10}[{40}]\{40}"),
+    ],
+)
+def test_loosening_drops_only_long_counts(regex, loose):
+    assert loosened(regex) == loose

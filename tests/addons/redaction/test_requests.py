@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from keyhatch.addons.redaction.screen import SMALL_BODY
+from keyhatch.addons.scanner.tokens import MOST_CANDIDATES
 from keyhatch.config.refusal import Refused
 from tests.harness.keys import ENCODINGS, SAMPLES, github_token, jwt, noise, private_key
 from tests.harness.screens import CREDENTIAL, TOKEN, Screened, fields, named, pieces
@@ -177,3 +178,11 @@ async def test_a_mask_never_swallows_a_field_that_policy_has_read():
     assert await refusal(Screened("open.test", "POST", read=body).send(body)) == "secret_detected"
     whole = json.dumps({"note": private_key(), "amount": 100}).encode()
     assert json.loads((await Screened("open.test", "POST", read=whole).send(whole)).sent)["amount"] == 100
+
+
+async def test_a_body_full_of_tokens_is_masked_up_to_the_limit_and_refused_past_it():
+    masked = await Screened("open.test", "POST").send(f"{KEY} ".encode() * MOST_CANDIDATES)
+    assert masked.sent == f"{MASKED} ".encode() * MOST_CANDIDATES
+    crowded = Screened("open.test", "POST")
+    assert await refusal(crowded.send(f"{KEY} ".encode() * (MOST_CANDIDATES + 1))) == "secret_detected"
+    assert (crowded.sent, crowded.findings[-1]) == (b"", ("too-many-tokens", "body"))

@@ -148,3 +148,19 @@ async def test_a_range_that_cannot_be_widened_is_dropped(asked):
 @pytest.mark.parametrize(("url", "asked"), [("open.test", "bytes=5-9"), ("api.test/v1", "items=0-9")])
 async def test_other_ranges_are_left_alone(url, asked):
     assert (await Screened(url, headers={"Range": asked}).send()).head.headers == fields({"Range": asked})
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Content-Range": "bytes 40000-40003/80035"}, {"Content-Type": "multipart/byteranges; boundary=b"}],
+)
+async def test_a_range_that_was_asked_for_in_an_unknown_way_is_refused(headers):
+    exchange = Screened(headers={"Request-Range": "bytes=40000-40003"})
+    with pytest.raises(Refused, match="part"):
+        await exchange.receive(SECRET[:4], headers, status=206)
+    assert exchange.received == b""
+
+
+async def test_a_range_in_bytes_is_widened_beside_one_in_other_units():
+    exchange = await Screened(headers={"x-ms-range": "items=0-9", "Range": "bytes=5-9"}).send()
+    assert named(exchange.head.headers)["range"] == f"bytes=0-{9 + MARGIN}"

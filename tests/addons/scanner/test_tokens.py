@@ -7,7 +7,7 @@ import pytest
 
 from keyhatch.addons.scanner import find_secrets
 from keyhatch.addons.scanner.stream import Scanner, Stream
-from keyhatch.addons.scanner.tokens import tokens_of
+from keyhatch.addons.scanner.tokens import MOST_CANDIDATES, tokens_of
 from keyhatch.config.patterns import builtin_patterns
 from tests.harness.keys import SAMPLES, github_token, noise, private_key
 
@@ -126,3 +126,21 @@ def test_a_policys_own_pattern_is_held_across_a_split_even_with_spaces():
     for cut in range(len(text)):
         stream = Stream(scanner, lambda span: True)
         assert stream.feed(text[:cut]) + stream.feed(text[cut:], last=True) == b"the Door Code: REDACTED."
+
+
+@pytest.mark.parametrize("kind", builtin_patterns())
+def test_each_kind_is_found_in_bulk_data(kind):
+    text = b"plain words " * 1000
+    assert [found for found, _ in find_secrets(text + SAMPLES[kind].encode() + b" " + text)] == [kind]
+
+
+def test_a_policys_own_pattern_is_found_in_bulk_data():
+    scanner = Scanner(tokens_of({**builtin_patterns(), "pin": r"pin-\d{12}"}))
+    assert scanner.mask(b" " * 10_000 + b"pin-123456789012 pin-12345678901").split() == [
+        hidden(16).encode(),
+        b"pin-12345678901",
+    ]
+
+
+def test_a_token_cannot_hide_behind_a_crowd_of_near_misses():
+    assert TOKEN not in mask(f"{TOKEN[:20]} " * 2 * MOST_CANDIDATES + TOKEN)
