@@ -13,9 +13,9 @@ demo: .venv/demo
 test: lint
 	pytest --numprocesses 3 --dist loadfile
 
-# Everything that needs no running keyhatch.
+# The tests that need no Vault, PostgreSQL, browser or whole keyhatch.
 quick: lint
-	pytest --numprocesses 2 --dist loadfile --ignore tests/e2e
+	pytest --numprocesses 3 --dist loadfile tests/config tests/addons tests/proxy tests/cli
 
 lint: .venv/test
 	ruff check .
