@@ -52,13 +52,15 @@ class TlsFailed(Exception):
 class Tls(TLSLayer):
     """mitmproxy's layer shakes hands. Records are read here, since it would log a bad one and carry on."""
 
-    def __init__(self, connection: SSL.Connection) -> None:
+    def __init__(self, connection: SSL.Connection, *, accepts: bool = False) -> None:
         context = new_context()
         super().__init__(context, context.client)
         unhook(self)
         self.tls = connection
         self.established = False
         self.peer_closed = False
+        self._accepts = accepts
+        self._tickets = b""
 
     @property
     def protocol(self) -> bytes:
@@ -112,7 +114,12 @@ class Tls(TLSLayer):
 
     def receive_data(self, data: bytes) -> CommandGenerator[None]:
         """Called as the handshake ends. What has come behind it is left for `decrypt`."""
-        return self.tls_interact()
+        if self._accepts and self.tls.get_protocol_version() == SSL.TLS1_3_VERSION:
+            # Only session tickets are left, which pyOpenSSL cannot turn off. They wait for our first write: a
+            # client that reads them in one thread while it writes in another can lose its request.
+            with suppress(SSL.WantReadError):
+                self._tickets = self._output(0)
+        yield from self.tls_interact()
 
     def _advance(self, data: bytes) -> CommandGenerator[None]:
         self.established, error = yield from self.receive_handshake_data(data)
@@ -126,7 +133,8 @@ class Tls(TLSLayer):
         with suppress(SSL.WantReadError):
             while len(piece) == room:
                 output += (piece := self.tls.bio_read(room))
-        return output
+        tickets, self._tickets = self._tickets, b""
+        return tickets + output
 
 
 class ClientFacing:
@@ -144,7 +152,7 @@ class ClientFacing:
         connection = SSL.Connection(self._context)
         connection.set_app_data(host)
         connection.set_accept_state()
-        return Tls(connection)
+        return Tls(connection, accepts=True)
 
     def _new_context(self) -> SSL.Context:
         context = _context(SSL.TLS_SERVER_METHOD, _CIPHERS)

@@ -1,3 +1,5 @@
+import select
+import ssl
 import threading
 from ipaddress import ip_address
 
@@ -116,3 +118,13 @@ def test_a_sandbox_cannot_add_a_header_behind_the_balancers(engine_with):
 def test_a_header_is_awaited_until_it_is_whole(header):
     assert [size for size in range(len(header)) if parse_proxy_header(header[:size])] == []
     assert parse_proxy_header(header + GET).size == len(header)
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_nothing_follows_a_handshake_that_could_collide_with_a_threaded_clients_request(engine, at, version):
+    at(Origin())
+    context = engine.tls()
+    context.maximum_version = version
+    with engine.dial().connect("api.test:443").secure(context, "api.test") as wire:
+        assert select.select([wire.sock], [], [], 0.3)[0] == []
+        assert wire.send(GET).response().status == 200
