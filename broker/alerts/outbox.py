@@ -136,7 +136,7 @@ def _notable(after: int, last: int) -> sa.Select[str]:
         records.c.findings > 0,
         search.unindexed(records.c.kind).in_(EVENT_KINDS),
     )
-    recent = records.c.time + 0 > micros(now() - TRIED_FOR)
+    recent = records.c.time > micros(now() - TRIED_FOR)
     return (
         sa.select(records.c.line)
         .where(records.c.seq.between(after + 1, last), may_alert, recent)

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from keyhatch.broker.audit.search import span, unindexed
+from keyhatch.broker.audit.minutes import span
+from keyhatch.broker.audit.search import unindexed
 from keyhatch.broker.audit.tables import micros, records
 from keyhatch.broker.protocol.audit import Report
 from keyhatch.broker.protocol.keys import Key
@@ -77,6 +78,6 @@ def _refused(connection: sa.Connection, key: Key, since: datetime) -> list[sa.Co
     return [
         records.c.decision == "deny",
         records.c.seq.between(*span(connection, since, None)),
-        records.c.time + 0 >= micros(since),
+        records.c.time >= micros(since),
         within(key, records.c.task),
     ]

@@ -1,18 +1,17 @@
 """Reading the record. The work for one page is bounded, however long the chain and however rare the match."""
 
 from collections.abc import Iterator
-from datetime import datetime
 
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from keyhatch.broker.audit.minutes import span
 from keyhatch.broker.audit.tables import micros, records
 from keyhatch.broker.protocol.audit import AuditPage, AuditQuery, Record
 from keyhatch.broker.protocol.keys import Key
 from keyhatch.broker.tasks.scope import within
 
 REACH = 10_000
-_NO_END = 2**63 - 1
 _NARROWEST_FIRST = ("task", "code", "host", "tool", "decision", "kind")
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)
 
@@ -57,34 +56,18 @@ def of_task(connection: sa.Connection, task: str) -> Iterator[Record]:
     return map(parse, connection.scalars(lines.execution_options(yield_per=1000)))
 
 
-def span(connection: sa.Connection, since: datetime | None, until: datetime | None) -> tuple[int, int]:
-    """The first and last `seq` of a period. A request is recorded when it ends, so `time` is not in order."""
-    if not (since or until):
-        return 1, _NO_END
-    seq = records.c.seq + 0  # or the database would walk the whole table in order, hoping for an early match
-    ends = sa.func.min(seq) if since else sa.literal(1), sa.func.max(seq) if until else sa.literal(_NO_END)
-    low, high = connection.execute(sa.select(*ends).where(*_during(records.c.time, since, until))).one()
-    return (low, high) if low and high else (1, 0)
-
-
 def unindexed(column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     """Keeps the database to the index that we chose. SQLite, with no statistics, would take any."""
     return column.concat("")
 
 
 def _conditions(query: AuditQuery) -> Iterator[Condition]:
-    yield from _during(records.c.time + 0, query.since, query.until)
+    if query.since:
+        yield records.c.time >= micros(query.since)
+    if query.until:
+        yield records.c.time < micros(query.until)
     if query.kind is None:
         yield records.c.kind != "checkpoint"
     if query.text:
         as_stored = TypeAdapter(str).dump_json(query.text, ensure_ascii=True).decode()[1:-1]
         yield records.c.line.icontains(as_stored, autoescape=True)
-
-
-def _during(
-    time: sa.ColumnElement[int], since: datetime | None, until: datetime | None
-) -> Iterator[Condition]:
-    if since:
-        yield time >= micros(since)
-    if until:
-        yield time < micros(until)

@@ -20,10 +20,14 @@ records = sa.Table(
     sa.Column("count", sa.Integer, nullable=False),
     sa.Column("findings", sa.Integer, nullable=False),
     sa.Column("line", sa.Text, nullable=False),
-    *(
-        sa.Index(None, column, "seq")
-        for column in ("time", "kind", "task", "tool", "decision", "code", "host")
-    ),
+    *(sa.Index(None, column, "seq") for column in ("kind", "task", "tool", "decision", "code", "host")),
+)
+minutes = sa.Table(
+    "audit_minutes",
+    metadata,
+    sa.Column("minute", Serial, primary_key=True, autoincrement=False),  # since 1970
+    sa.Column("first_seq", sa.BigInteger, nullable=False),
+    sa.Column("last_seq", sa.BigInteger, nullable=False),
 )
 spools = sa.Table(
     "audit_spools",

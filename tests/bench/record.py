@@ -19,7 +19,7 @@ import psutil
 
 from keyhatch.addons.audit import Audit
 from keyhatch.broker.audit.store import append_reports
-from keyhatch.broker.audit.tables import micros, records
+from keyhatch.broker.audit.tables import minutes
 from keyhatch.config.settings.audit import AuditSettings
 from tests.harness.broker import RunningBroker
 from tests.harness.console import Session
@@ -46,11 +46,14 @@ def main():
         tasks = [broker.task(tool) for tool in ("red", "blue") * 50]
         reports = traffic(tasks)
         with broker.core.database.write() as connection:  # or every period would begin at the first record
-            connection.execute(records.update().values(time=micros(START)))
+            connection.execute(minutes.delete())
 
         fill(broker, reports, 0, size // 10, size)
         _, small = verify(broker, folder)
         fill(broker, reports, size // 10, size, size)
+        if on_postgres:
+            with broker.core.database.write() as connection:  # as autovacuum does while a table grows slowly
+                connection.exec_driver_sql("ANALYZE")
         print(f"{size:,} records in {'PostgreSQL' if on_postgres else 'SQLite'}")
         pages(broker, tasks[0])
         console_pages(broker, tasks[0])

@@ -13,7 +13,7 @@ from keyhatch.broker.protocol.audit import AuditQuery
 router = APIRouter(prefix="/audit")
 
 _FILTERS = ("text", "decision", "task", "tool", "host", "code", "kind", "since", "until")
-_TEXT_REACH = 3 * REACH  # a person would rather wait a moment than ask again and again
+_TEXT_REACH = 2 * REACH  # a person would rather wait a moment than ask again and again
 
 
 @router.get("")

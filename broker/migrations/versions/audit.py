@@ -6,13 +6,13 @@ from alembic import op
 revision = "audit"
 down_revision = "core"
 
+_SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
 
 def upgrade() -> None:
     op.create_table(
         "audit_records",
-        sa.Column(
-            "seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True, autoincrement=False
-        ),
+        sa.Column("seq", _SERIAL, primary_key=True, autoincrement=False),
         sa.Column("time", sa.BigInteger, nullable=False),
         sa.Column("kind", sa.Text, nullable=False),
         sa.Column("task", sa.Text),
@@ -24,8 +24,14 @@ def upgrade() -> None:
         sa.Column("findings", sa.Integer, nullable=False),
         sa.Column("line", sa.Text, nullable=False),
     )
-    for column in ("time", "kind", "task", "tool", "decision", "code", "host"):
+    for column in ("kind", "task", "tool", "decision", "code", "host"):
         op.create_index(f"ix_audit_records_{column}_seq", "audit_records", [column, "seq"])
+    op.create_table(
+        "audit_minutes",
+        sa.Column("minute", _SERIAL, primary_key=True, autoincrement=False),
+        sa.Column("first_seq", sa.BigInteger, nullable=False),
+        sa.Column("last_seq", sa.BigInteger, nullable=False),
+    )
     op.create_table(
         "audit_spools",
         sa.Column("id", sa.Text, primary_key=True),

@@ -31,18 +31,19 @@ def broker(tmp_path_factory, on_each_database):
         broker.reports = [
             chance.choice([allowed, refused])(
                 chance.choice([broker.red, broker.blue, None]),
-                time=START + MINUTE * (number + chance.randint(0, 9)),
+                time=START + MINUTE / 2 * (2 * number + chance.randint(0, 18)),
                 host=chance.choice(HOSTS),
                 path=chance.choice(PATHS),
                 count=chance.choice([1, 1, 5]),
             )
             for number in range(80)
         ]
-        ship(broker, *broker.reports)
+        for start in range(0, 80, 7):
+            ship(broker, *broker.reports[start : start + 7])
         yield broker
 
 
-moments = st.integers(-5, 95).map(lambda minutes: START + MINUTE * minutes)
+moments = st.integers(-10, 190).map(lambda halves: START + MINUTE / 2 * halves)
 queries = st.fixed_dictionaries(
     {"kind": st.just("request"), "limit": st.integers(3, 30), "order": st.sampled_from(["oldest", "newest"])},
     optional={

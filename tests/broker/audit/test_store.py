@@ -146,6 +146,7 @@ def test_retention_prunes_without_breaking_verification(tmp_path, on_each_databa
         assert [record["path"] for record in kept] == ["/recent", "/late"]
         assert (verified(broker).first, verified(broker).history_changed) == (kept[0]["seq"], [])
         assert broker.api().get("/v1/audit/export", params={"after": 3}).status_code == 410
+        assert records(broker.api(), kind="request", since="2020-01-01T00:00:00Z") == kept
 
 
 def test_months_mistaken_for_minutes_prune_nothing():
