@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from keyhatch.broker.audit.minutes import span
 from keyhatch.broker.audit.search import unindexed
-from keyhatch.broker.audit.tables import micros, records
+from keyhatch.broker.audit.tables import IS_REFUSAL, micros, records
 from keyhatch.broker.protocol.audit import Report
 from keyhatch.broker.protocol.keys import Key
 from keyhatch.broker.tasks.scope import within
@@ -41,7 +40,7 @@ def over_time(
 ) -> list[Period]:
     """Every period, the empty ones too."""
     index = ((records.c.time - micros(since)) // (step // timedelta(microseconds=1))).label("period")
-    query = sa.select(index, _TOTAL).where(*_refused(connection, key, since)).group_by(sa.text("period"))
+    query = sa.select(index, _TOTAL).where(_refused(key, since)).group_by(sa.text("period"))
     totals = dict(connection.execute(query).all())
     return [Period(since + step * number, totals.get(number, 0)) for number in range(steps)]
 
@@ -49,7 +48,7 @@ def over_time(
 def by_host(connection: sa.Connection, key: Key, since: datetime, limit: int = 10) -> list[Host]:
     """The most refused first."""
     host = unindexed(records.c.host).label("name")
-    query = sa.select(host, _TOTAL).where(*_refused(connection, key, since)).group_by(sa.text("name"))
+    query = sa.select(host, _TOTAL).where(_refused(key, since)).group_by(sa.text("name"))
     return [Host(*row) for row in connection.execute(query.order_by(_TOTAL.desc(), host).limit(limit))]
 
 
@@ -74,10 +73,5 @@ def _blamed(connection: sa.Connection, task: str, tool: str) -> int:
     return int(connection.execute(sa.select(_TOTAL).where(*conditions)).scalar_one())
 
 
-def _refused(connection: sa.Connection, key: Key, since: datetime) -> list[sa.ColumnElement[bool]]:
-    return [
-        records.c.decision == "deny",
-        records.c.seq.between(*span(connection, since, None)),
-        records.c.time >= micros(since),
-        within(key, records.c.task),
-    ]
+def _refused(key: Key, since: datetime) -> sa.ColumnElement[bool]:
+    return sa.and_(IS_REFUSAL, records.c.time >= micros(since), within(key, records.c.task))

@@ -6,6 +6,8 @@ import sqlalchemy as sa
 
 from keyhatch.broker.database import Serial, metadata
 
+IS_REFUSAL = sa.text("decision = 'deny'")  # no parameter, or a prepared query could not use the index below
+
 records = sa.Table(
     "audit_records",
     metadata,
@@ -21,6 +23,12 @@ records = sa.Table(
     sa.Column("findings", sa.Integer, nullable=False),
     sa.Column("line", sa.Text, nullable=False),
     *(sa.Index(None, column, "seq") for column in ("kind", "task", "tool", "decision", "code", "host")),
+    sa.Index(  # holds all that the charts count, so that they read no record
+        "ix_audit_refusals",
+        *("decision", "time", "host", "task", "count"),
+        sqlite_where=IS_REFUSAL,
+        postgresql_where=IS_REFUSAL,
+    ),
 )
 minutes = sa.Table(
     "audit_minutes",

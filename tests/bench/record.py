@@ -16,6 +16,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import psutil
+import psycopg
 
 from keyhatch.addons.audit import Audit
 from keyhatch.broker.audit.store import append_reports
@@ -23,6 +24,7 @@ from keyhatch.broker.audit.tables import minutes
 from keyhatch.config.settings.audit import AuditSettings
 from tests.harness.broker import RunningBroker
 from tests.harness.console import Session
+from tests.harness.load import verdict
 from tests.harness.postgres import Postgres
 from tests.harness.programs import KEYHATCH, clean_environment
 from tests.harness.record import allowed, refused, ship
@@ -52,8 +54,8 @@ def main():
         _, small = verify(broker, folder)
         fill(broker, reports, size // 10, size, size)
         if on_postgres:
-            with broker.core.database.write() as connection:  # as autovacuum does while a table grows slowly
-                connection.exec_driver_sql("ANALYZE")
+            with psycopg.connect(settings["database"], autocommit=True) as connection:
+                connection.execute("VACUUM ANALYZE")  # as autovacuum does while a table grows over a month
         print(f"{size:,} records in {'PostgreSQL' if on_postgres else 'SQLite'}")
         pages(broker, tasks[0])
         console_pages(broker, tasks[0])
@@ -170,10 +172,6 @@ def ingesting(broker, reports, size=1000):
     for start in range(0, len(reports), size):
         ship(broker, *reports[start : start + size])
     return (time.process_time() - time.thread_time() - started) / len(reports) * 1e6
-
-
-def verdict(met):
-    return "met" if met else "missed"
 
 
 if __name__ == "__main__":

@@ -26,6 +26,13 @@ def upgrade() -> None:
     )
     for column in ("kind", "task", "tool", "decision", "code", "host"):
         op.create_index(f"ix_audit_records_{column}_seq", "audit_records", [column, "seq"])
+    op.create_index(
+        "ix_audit_refusals",
+        "audit_records",
+        ["decision", "time", "host", "task", "count"],
+        sqlite_where=sa.text("decision = 'deny'"),
+        postgresql_where=sa.text("decision = 'deny'"),
+    )
     op.create_table(
         "audit_minutes",
         sa.Column("minute", _SERIAL, primary_key=True, autoincrement=False),
