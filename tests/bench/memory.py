@@ -11,6 +11,8 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tests.harness.http2 import H2Client, H2Origin
@@ -50,15 +52,22 @@ def main():
         ours = stack.enter_context(keyhatch(folder, pki, [origin.port for origin in origins]))
         task, [worker] = ours.task("bench"), ours.children("worker")
         h1, h2, events = (way_in(task, origin.port) for origin in origins)
+        h2 = replace(h2, trust=ssl.create_default_context(cadata=task.started["ca_pem"]))  # for its own ALPN
+        transfers = {
+            "HTTP/1.1": partial(transfer_http1, h1, origins[0], size),
+            "HTTP/2": partial(transfer_http2, h2, origins[1], size),
+        }
 
         report_delay(events, origins[2].port, pki)
         print(f"A worker's RSS is {worker.memory_info().rss / MB:.0f} MB at rest. Its peak, with")
+        for label, transfer in transfers.items():
+            with peak(worker, f"{size // MB:,} MB to a slow reader and to a slow origin on {label}"):
+                transfer()
         with peak(worker, f"{tunnels:,} idle tunnels that have each been used"):
             stack.enter_context(idle_tunnels(h1, tunnels))
-        with peak(worker, f"those, and {size // MB:,} MB to a slow reader and to a slow origin on HTTP/1.1"):
-            transfer_http1(h1, origins[0], size)
-        with peak(worker, f"those, and {size // MB:,} MB to a slow reader and to a slow origin on HTTP/2"):
-            transfer_http2(h2, origins[1], size)
+        for label, transfer in transfers.items():
+            with peak(worker, f"those tunnels, and the transfers on {label} again"):
+                transfer()
 
 
 @contextmanager
@@ -119,6 +128,7 @@ def transfer_http2(way, origin, size):
         with H2Client(way.tunnel(), f"{HOST}:{way.origin_port}") as client:
             work(client)
 
+    origin.pace, origin.taken = Pace(), 0
     way.trust.set_alpn_protocols(["h2"])
     at_once(run, [download, upload])
 
