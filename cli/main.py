@@ -1,5 +1,6 @@
 """The `keyhatch` command. Only the command that was asked for is imported, so that it starts quickly."""
 
+import io
 import sys
 from importlib import import_module
 
@@ -31,6 +32,8 @@ COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # spell out what the locale cannot show
     name = sys.argv[1] if len(sys.argv) > 1 else None
     try:
         if name in COMMANDS:

@@ -60,7 +60,7 @@ def set_stage(folder: Path, vault_program: str | None) -> Iterator[Stage]:
         stack.enter_context(tracker)
         stack.callback(tracker.shutdown)
         policy = POLICY % (_FROM_VAULT if vault else _FROM_ENVIRONMENT)
-        (folder / "policy.yaml").write_text(policy)
+        (folder / "policy.yaml").write_text(policy, "utf-8")
         vault_settings = vault.admit(parse_policy(policy), folder) if vault else None
         broker = stack.enter_context(_keyhatch(folder, tracker, vault_settings, local_secret))
         yield Stage(folder, policy, broker, tracker, vault)

@@ -38,7 +38,7 @@ class Story:
         self._say.output(self._stage.policy)
         bundle = self._stage.folder / "ca.pem"
         self._task = self._stage.broker.start_task(["triage", "installer"], ca_path=str(bundle))
-        bundle.write_text(ca_bundle(self._task.ca_pem))
+        bundle.write_text(ca_bundle(self._task.ca_pem), "utf-8")
         self._environment = {"PATH": os.environ["PATH"], **self._task.tools["triage"].env}
         urls = {access.proxy_url for access in self._task.tools.values()}
         self._say.check(len(urls) == 2, "each tool has a proxy URL of its own; the sandbox gets triage's")

@@ -52,7 +52,7 @@ def start_vault(program: str, folder: Path) -> Iterator[DemoVault]:
     log = folder / "vault.log"
 
     def ready() -> bool:
-        return "Root Token" in log.read_text() and answers(f"http://{listen}/v1/sys/health")
+        return b"Root Token" in log.read_bytes() and answers(f"http://{listen}/v1/sys/health")
 
     with serving("Vault", [*command, f"-config={config}"], environment | {"HOME": str(folder)}, log, ready):
         yield DemoVault(f"http://{listen}", root)

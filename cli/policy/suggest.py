@@ -44,7 +44,8 @@ def suggest(
     if as_json:
         print_json(asdict(suggestion) | {"patch": patch})
     else:
-        sys.stdout.write("".join(f"# {printable(note)}\n" for note in _notes(suggestion, since)) + patch)
+        notes = "".join(f"# {printable(note)}\n" for note in _notes(suggestion, since))
+        sys.stdout.buffer.write((notes + patch).encode())  # in UTF-8 like the policy, whatever the locale
 
 
 def _notes(suggestion: Suggestion, since: str) -> list[str]:

@@ -151,6 +151,18 @@ def test_from_an_empty_tool_suggestions_lead_to_a_narrow_policy_that_passes_pip_
     }
 
 
+def test_an_ascii_locale_spells_accents_out_and_leaves_them_in_a_patch(workshop, tmp_path):
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    policy = tmp_path / "accented.yaml"
+    policy.write_text("version: 1\ntools:\n  builder:\n    description: Zoë\n    allow: []\n", "utf-8")
+    assert not build(workshop, tmp_path / "refused")
+    eventually(lambda: "packages.test" in json.dumps(workshop.audit()))
+
+    assert "builder: Zo\\xeb\n" in workshop.cli("policy", "reach", policy, env=locale).stdout
+    patch = workshop.cli("policy", "suggest", policy, "--tool", "builder", env=locale, encoding="utf-8")
+    assert "description: Zoë\n" in patch.stdout, patch.stderr
+
+
 def build(stack, folder):
     """Whether real pip and real git both get through."""
     folder.mkdir()
