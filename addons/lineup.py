@@ -17,7 +17,6 @@ from keyhatch.config.policy import Policy
 from keyhatch.config.refusal import Code, Refusal
 from keyhatch.config.settings import Settings
 
-_HELD_BODIES = 512_000_000
 _BETWEEN_BRIEFINGS = 0.05  # each costs a sync of the spool, and a search of the record
 _NO_ROOM = Refusal(
     Code.RATE_LIMITED,
@@ -37,7 +36,7 @@ class Lineup:
         self.router = router
         self.credentials = Credentials(link, self.identity, redaction.learn)
         self.audit = Audit(link, settings.state_dir / "proxy" / "spool", settings.audit)
-        self.room = Room(_HELD_BODIES, _NO_ROOM)
+        self.room = Room(settings.proxy.limits.held_bodies, _NO_ROOM)
         self.briefings = Turns(_BETWEEN_BRIEFINGS)
         self.redirects = Redirects()
         self.streams = Streams()

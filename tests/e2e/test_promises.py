@@ -463,6 +463,13 @@ class TestOnTheRecord:
         assert (answer.status_code, refusal(answer)) == (403, None)
 
 
+def offer(task):
+    """A tunnel on which a body of 30 MB has been announced, and the status that answered."""
+    head = b"Host: chat.test\r\nContent-Type: application/json\r\nContent-Length: 30000000"
+    tunnel = task.tunnel("chat.test")
+    return tunnel, raw(tunnel, b"POST / HTTP/1.1\r\nExpect: 100-continue\r\n%b\r\n\r\n" % head)[9:12]
+
+
 class TestBounded:
     """Without backpressure the proxy would take all that is offered. tests/bench measures its memory."""
 
@@ -488,16 +495,19 @@ class TestBounded:
         deaf.set()
 
     def test_one_task_cannot_fill_the_memory_with_bodies_that_await_a_verdict(self, stack, task):
-        def offer(task):
-            head = b"Host: chat.test\r\nContent-Type: application/json\r\nContent-Length: 30000000"
-            tunnel = task.tunnel("chat.test")
-            return tunnel, raw(tunnel, b"POST / HTTP/1.1\r\nExpect: 100-continue\r\n%b\r\n\r\n" % head)[9:12]
-
         tunnels, statuses = zip(*(offer(task) for _ in range(5)), strict=True)
         assert statuses == (b"100", b"100", b"100", b"100", b"429")
         assert offer(stack.task("reader"))[1] == b"100"
         tunnels[0].close()
         eventually(lambda: offer(task)[1] == b"100")
+
+    def test_the_operator_sets_how_much_memory_such_bodies_get(self, tmp_path):
+        rule = "{host: chat.test, methods: [POST], body: {model: small}, max_body: 32MB}"
+        policy = f"version: 1\ntools: {{reader: {{allow: [{rule}]}}}}"
+        with Stack(tmp_path, policy, {}, {"proxy": {"limits": {"held_bodies": "280MB"}}}) as stack:
+            task = stack.task("reader")
+            _tunnels, statuses = zip(*(offer(task) for _ in range(3)), strict=True)
+        assert statuses == (b"100", b"100", b"429")
 
     def test_an_endless_header_is_refused(self, stack, task):
         answer = raw(
