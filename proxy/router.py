@@ -69,7 +69,7 @@ class VettingRouter:
     async def _reaches(self, address: Address, listener: Endpoint) -> bool:
         own = await self._addresses_of(listener.host)
         # A name that only sandboxes can resolve is taken to be this machine's.
-        anywhere_here = all(each.is_unspecified for each in own)
+        anywhere_here = not own or any(each.is_unspecified for each in own)
         return address in own or (anywhere_here and _is_this_machine(address))
 
 

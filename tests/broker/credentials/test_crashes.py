@@ -144,7 +144,12 @@ def test_a_lease_that_cannot_be_written_down_is_revoked_and_never_lent(
         assert borrowing.result().status_code == 503
         assert nothing_is_left()
         postgres.sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
-        eventually(lambda: "unconfirmed" in broker.api().get(f"/v1/tasks/{task.id}").text)
+        eventually(lambda: shown_or_nothing(broker, task) == ["unconfirmed"])
+
+
+def shown_or_nothing(broker, task):
+    answer = broker.api().get(f"/v1/tasks/{task.id}")
+    return answer.is_success and states(answer.json())
 
 
 def test_each_broker_mints_its_own_lease_and_any_revokes_them_all(survivor, replica, front, nothing_is_left):
