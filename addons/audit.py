@@ -22,6 +22,7 @@ from keyhatch.addons.spool import Spool
 from keyhatch.addons.wire import Address
 from keyhatch.broker.protocol.audit import RecentRefusals, Report, RequestRecord
 from keyhatch.broker.protocol.workers import TokenQuery
+from keyhatch.config.printable import storable
 from keyhatch.config.problem import Problem
 from keyhatch.config.refusal import Code, Refused, builtin
 from keyhatch.config.settings.audit import AuditSettings
@@ -166,15 +167,9 @@ def _encode(report: Report) -> bytes:
             return data
     except PydanticSerializationError:  # a lone surrogate, which JSON in a request's body can spell
         pass
-    clipped = {name: _clip(text, LONGEST_TEXT.get(name)) for name, text in report if isinstance(text, str)}
+    texts = {name: storable(text, LONGEST_TEXT.get(name)) for name, text in report if isinstance(text, str)}
     findings = report.findings[:MOST_FINDINGS]
-    return report.model_copy(update={**clipped, "findings": findings}).encode()
-
-
-def _clip(text: str, longest: int | None) -> str:
-    if longest is not None and len(text) > longest:
-        text = text[: longest - 1] + "…"
-    return text.encode(errors="backslashreplace").decode()
+    return report.model_copy(update={**texts, "findings": findings}).encode()
 
 
 def _unrecordable() -> Refused:

@@ -9,11 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from ipaddress import IPv6Address
 
 from keyhatch.addons.link import Link, broker_unavailable
 from keyhatch.addons.tokens import Verifier, presented
-from keyhatch.addons.wire import Address, Network
+from keyhatch.addons.wire import Address, Network, unmapped
 from keyhatch.broker.protocol import tokens
 from keyhatch.broker.protocol.tasks import Task, TaskEnded, TaskRenewed, TaskState, source_networks
 from keyhatch.broker.protocol.workers import TokenHolder, TokenQuery
@@ -59,8 +58,7 @@ class Caller:
             raise tokens.task_ended(self.task)
         if standing.forgotten or not self._link.serving:
             raise broker_unavailable()
-        if isinstance(source, IPv6Address):
-            source = source.ipv4_mapped or source
+        source = unmapped(source)
         for network in self._sources:
             if source in network:
                 return

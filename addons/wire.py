@@ -189,3 +189,8 @@ class Client(Protocol):
 
 class Gate(Protocol):
     def visit(self, client: Client) -> Visit: ...
+
+
+def unmapped(address: Address) -> Address:
+    """A listener on `::` sees an IPv4 client as `::ffff:a.b.c.d`."""
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

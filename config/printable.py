@@ -1,6 +1,13 @@
-"""Text from a sandbox, made fit to show to a person."""
+"""Text from a sandbox, made fit to show to a person or to store."""
 
 
 def printable(text: str, *, keep: str = "") -> str:
     """Spell out control and direction characters, so that they cannot move the cursor or reorder a line."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def storable(text: str, longest: int | None = None) -> str:
+    """Cut to `longest` characters, and with no lone surrogate, which JSON can spell and nothing can store."""
+    if longest is not None and len(text) > longest:
+        text = text[: longest - 1] + "…"
+    return text.encode(errors="backslashreplace").decode()

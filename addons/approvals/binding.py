@@ -7,6 +7,7 @@ from hashlib import sha256
 from keyhatch.addons.approvals.content import Content
 from keyhatch.addons.wire import Headers, without
 from keyhatch.broker.protocol.approvals import HeldRequest
+from keyhatch.config.printable import storable
 from keyhatch.config.request import Request
 from keyhatch.config.verdict import NeedsApproval
 
@@ -64,8 +65,7 @@ def portray(
     headers = [(mask(name.decode("latin-1")), _shown(name, value, mask)) for name, value in fields]
     shown = [(name[:_LONGEST_HEADER], value[:_LONGEST_HEADER]) for name, value in headers[:_MOST_HEADERS]]
     preview = mask(content.text)
-    # JSON can spell a lone surrogate, which nothing can store.
-    operation = mask(needed.allow.operation or "").encode(errors="backslashreplace").decode()
+    operation = storable(mask(needed.allow.operation or ""))
     cut = len(preview) > LONGEST_PREVIEW or len(operation) > _LONGEST_OPERATION or shown != headers
     return HeldRequest(
         tool=tool,

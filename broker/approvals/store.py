@@ -16,6 +16,7 @@ from keyhatch.broker.paging import Page
 from keyhatch.broker.protocol.approvals import Approval, ApprovalList, ApprovalsChanged, ApprovalState, Ask
 from keyhatch.broker.protocol.keys import Key
 from keyhatch.broker.tasks.scope import within
+from keyhatch.config.printable import storable
 
 approvals = sa.Table(
     "approvals",
@@ -161,8 +162,7 @@ def _record(connection: sa.Connection, approval: Approval, actor: str, reason: s
 
 def _for_the_record(url: str) -> str:
     """It never stores query values, and no more of a path than a request's record does."""
-    bare = url.partition("?")[0]
-    return bare if len(bare) <= _LONGEST_URL else bare[: _LONGEST_URL - 1] + "…"
+    return storable(url.partition("?")[0], _LONGEST_URL)
 
 
 def _approval(row: Mapping[Any, Any]) -> Approval:

@@ -1,8 +1,6 @@
 """What is read from a client before HTTP: a load balancer's header, and the start of a tunnel."""
 
-from ipaddress import IPv6Address
-
-from keyhatch.addons.wire import Address, RequestHead
+from keyhatch.addons.wire import Address, RequestHead, unmapped
 from keyhatch.proxy.engine.channel import Channel
 from keyhatch.proxy.engine.heads import Place
 from keyhatch.proxy.engine.tls import ClientFacing
@@ -24,8 +22,3 @@ async def enter_tunnel(channel: Channel, connect: RequestHead, tls: ClientFacing
         return Place("http", connect.host, connect.port)
     await channel.start_tls(accepted := tls.accept(connect.host))
     return Place("https", connect.host, connect.port, accepted.server_name)
-
-
-def unmapped(address: Address) -> Address:
-    """A listener on `::` sees an IPv4 client as `::ffff:a.b.c.d`."""
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

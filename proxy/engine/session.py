@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Any
 
-from keyhatch.addons.wire import Address, Gate, Reply, RequestHead, ResponseHead, Visit
+from keyhatch.addons.wire import Address, Gate, Reply, RequestHead, ResponseHead, Visit, unmapped
 from keyhatch.config.refusal import Refused
 from keyhatch.config.settings.proxy import ProxySettings
 from keyhatch.proxy.engine import failures, opening
@@ -127,7 +127,7 @@ class Session:
 
     def _made(self, peer: str) -> None:
         self._shared.sessions.add(self)
-        self.source = opening.unmapped(ip_address(peer))
+        self.source = unmapped(ip_address(peer))
         if any(self.source in network for network in self._shared.settings.proxy_protocol_from):
             self._spawn(self._in_time(self._admit_through_balancer()))
         else:

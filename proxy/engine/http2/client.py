@@ -6,9 +6,7 @@ from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame
 from mitmproxy.proxy.layers.http import _events as parts
 from mitmproxy.proxy.layers.http._base import HttpEvent
-from mitmproxy.proxy.layers.http._http2 import (
-    Http2Server,
-)
+from mitmproxy.proxy.layers.http._http2 import Http2Server
 
 from keyhatch.addons.wire import ResponseHead
 from keyhatch.config.refusal import Refused

@@ -1,17 +1,11 @@
 """HTTP/2 towards an origin."""
 
-import h2.config
-import h2.connection
 import h2.events
 from h2.errors import ErrorCodes
 from mitmproxy import http
 from mitmproxy.proxy.layers.http import _events as parts
 from mitmproxy.proxy.layers.http._base import HttpEvent
-from mitmproxy.proxy.layers.http._http2 import (
-    Http2Client,
-    StreamState,
-    parse_h2_response_headers,
-)
+from mitmproxy.proxy.layers.http._http2 import Http2Client, StreamState, parse_h2_response_headers
 
 from keyhatch.addons.wire import RequestHead, header
 from keyhatch.config.refusal import Refused
